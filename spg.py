@@ -1,0 +1,918 @@
+"""Sandwiched Policy Gradient (SPG): reinforcement learning for masked diffusion language models.
+
+Such a model predicts the tokens behind [MASK]s. It writes by starting from all masks and revealing a few at each step.
+A policy gradient needs log pi(x), the log-probability of a completion x. Here that is a sum over every order in which
+x could have been revealed, which is out of reach. What we can estimate, by masking x again, are two bounds:
+
+    ELBO(x)  <=  log pi(x)  <=  EUBO(x) + a constant
+
+Raising a floor lifts what stands on it, so good completions get their ELBO raised. But lowering a floor need not lower
+anything: the model can just open the gap. So bad completions get their ceiling, the EUBO, pushed down.
+
+Parts 1 to 6 are the method: settings, maskers, bounds, loss, sampler, loop. Parts 7 to 9 are the machinery that runs
+it: LLaDA, a tiny model for CPUs, files. Equation numbers are those of Wang et al., arXiv 2510.09541v3.
+
+Shapes: n completions, m masked copies of each, L completion length, B block length, T prompt + completion length,
+V vocabulary size, D width, H heads. A completion's *valid* tokens are those up to and including its first EOS.
+
+The paper gives no finite-sample estimators, so we follow its authors' code, except that we
+  - keep the EUBO in log space (p^beta underflows there, and the gradient becomes NaN);
+  - divide the loss by the whole update's tokens, so that it does not depend on how the batch is cut;
+  - draw fresh masks for each update, as Algorithm 1 says, and choose among a completion's blocks uniformly;
+  - train on a bf16 base without dropout, not a 4-bit one, and pick the final weights on validation, not on the test.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import re
+import shlex
+import signal
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields, replace
+from importlib.metadata import version
+from itertools import count, islice
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
+
+from tasks import TASKS, InputError, Problem, Splits, Task
+
+# ---- 1. Settings. Each field is a flag. The defaults are the paper's; a task or the tiny model may override them. ----
+
+
+def flag(group: str, default: Any, help: str, least: float | None = None) -> Any:
+    return field(default=default, metadata={"group": group, "help": help, "least": least})
+
+
+@dataclass
+class Settings:
+    model: str = flag("model", "", "Hub id or folder (default: LLaDA-8B-Instruct with CUDA, else the tiny model)")
+    tiny: bool = flag("model", False, "train a tiny model from scratch, on the CPU")
+    warm_steps: int = flag("model", 0, "supervised steps that stand in for the tiny model's pretraining", least=0)
+    adapter: str = flag("model", "", "folder of LoRA weights to start from, in PEFT's format")
+    lora_rank: int = flag("model", 128, "rank of a new adapter", least=1)
+    lora_alpha: int = flag("model", 64, "a new adapter is scaled by alpha / rank", least=1)
+    rounds: int = flag("method", 1500, "a round is one rollout and its updates", least=1)
+    prompts: int = flag("method", 16, "prompts per round, over all ranks", least=1)
+    group_size: int = flag("method", 6, "g: completions per prompt, which are compared with each other", least=2)
+    updates: int = flag("method", 4, "mu: optimiser steps per round", least=1)
+    copies: int = flag("method", 2, "m: masked copies per completion and update", least=1)
+    beta: float = flag("method", 1.5, "the EUBO's exponent")
+    omega: float = flag("method", 0.5, "the EUBO's share in a bad completion's score; the rest is ELBO")
+    light_masking: float = flag("method", 0.15, "chance of masking each token of the prompt and of earlier blocks")
+    lr: float = flag("method", 3e-6, "AdamW's learning rate", least=0)
+    lr_half_life: int = flag("method", 0, "rounds in which the learning rate halves; 0 keeps it constant", least=0)
+    max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled down to this", least=1e-9)
+    gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1)
+    block_length: int = flag("sampler", 32, "B: tokens per block", least=1)
+    denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2", least=0)
+    temperature: float = flag("sampler", 0.9, "for rollouts; evaluation uses 0", least=0)
+    random_order: bool = flag("sampler", False, "reveal a block's tokens in random order, not the surest first")
+    cache: bool = flag("sampler", False, "much faster, approximate rollouts; evaluation stays exact")
+    batch_tokens: int = flag("memory", 8192, "tokens per backward pass", least=1)
+    rollout_tokens: int = flag("memory", 16384, "tokens per forward pass of the sampler", least=1)
+    keep_activations: bool = flag("memory", False, "turn off LLaDA's activation checkpointing: faster, but larger")
+    train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the task's training set")
+    eval_data: str = flag("run", "", "the same, in place of its test set")
+    eval_only: bool = flag("run", False, "test without training")
+    eval_every: int = flag("run", 25, "rounds between validations; 0 means only after the last", least=0)
+    save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
+    out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
+    resume: bool = flag("run", False, "go on from the checkpoint in --out")
+    seed: int = flag("run", 0, "fixes the initial weights, prompts, rollouts and masks")
+
+
+# ---- 2. The maskers. Both bounds ask how well the model restores a masked copy of x. Which tokens should we mask? ----
+
+
+def random_masks(rng: Random, length: int, m: int, block_length: int, light: float) -> list[list[bool]]:
+    """Mask as pretraining does: any number of tokens, anywhere. Returns is_masked (m, length)."""
+    subsets = [set(rng.sample(range(length), rng.randint(1, length))) for _ in range(m)]
+    return [[i in subset for i in range(length)] for subset in subsets]
+
+
+def block_masks(rng: Random, length: int, m: int, block_length: int, light: float) -> list[list[bool]]:
+    """Mask as the sampler does (Sec. 3.3). Returns is_masked (m, length), for `length` valid tokens.
+
+    The sampler writes block by block, so it never sees a random mask's holes. Each copy here is one moment of its work:
+
+        earlier blocks      the chosen block    later blocks
+        a b c d  e # g h    # j # #             # # # #  # # #        (# is masked)
+        masked lightly      1 to B masked       all masked
+    """
+    starts = list(range(0, length, block_length))
+    rng.shuffle(starts)  # The copies get different blocks while there are enough.
+    masks = []
+    for k in range(m):
+        start = starts[k % len(starts)]
+        size = min(block_length, length - start)
+        earlier = [rng.random() < light for _ in range(start)]
+        chosen = random_masks(rng, size, 1, size, 0)[0]
+        masks.append(earlier + chosen + [True] * (length - start - size))
+    return masks
+
+
+# ---- 3. The bounds. p_i is the model's probability of the true token i, and M_i is 1 where that token is masked. ----
+# The weight w is 1 / (share of tokens masked). Every masked valid token is scored, whichever block it is in.
+# Both functions give a figure per token: logp, is_masked (m, n, L), is_valid (n, L) -> (n,).
+
+
+def elbo(logp: Tensor, is_masked: Tensor, is_valid: Tensor) -> Tensor:
+    """The lower bound (Eq. 2): ELBO = sum_i E[ w M_i log p_i ]. Per token, that is the mean masked log p."""
+    is_scored = is_masked & is_valid
+    return (logp.where(is_scored, 0).sum(-1) / is_scored.sum(-1).clamp(min=1)).mean(0)
+
+
+def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tensor:
+    """The upper bound (Eq. 7): EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ].
+
+    The log has moved outside the mean over copies. So a token's gradient goes to the copies in which it is *likeliest*,
+    the more so the larger beta is, where the ELBO's goes as much to those in which it is already hopeless.
+    Theorem 1 needs beta >= 1 and adds a constant, which is 0 only when beta >= the number of tokens. At the usual beta
+    this value is therefore no bound, but it has a bound's gradient. The log of a mean of m copies is also biased low.
+    """
+    is_scored = is_masked & is_valid
+    w = is_valid.sum(-1, keepdim=True) / is_scored.sum(-1, keepdim=True).clamp(min=1)  # (m, n, 1)
+    terms = (beta * logp + (w / len(logp)).log()).where(is_scored, -math.inf)
+    is_seen = is_scored.any(0)  # (n, L). A token that no copy masks is left out: it would give log 0.
+    per_token = terms.where(is_seen, 0).logsumexp(0).where(is_seen, 0)
+    return per_token.sum(-1) / (beta * is_seen.sum(-1).clamp(min=1))
+
+
+# ---- 4. The loss. We want to raise sum_j A_j log pi(x_j) (Eq. 4), where the advantage A says how good x_j is. ----
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    """A = reward - the mean reward of the g completions of the same prompt. (prompts, g) -> (prompts, g)."""
+    shifted = rewards - rewards[:, :1]  # Equal rewards now give exactly 0, whatever the rounding.
+    return shifted - shifted.mean(-1, keepdim=True)
+
+
+def sandwich_loss(
+    logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
+) -> Tensor:
+    """Stand in for log pi with a lower bound where A >= 0, and an upper bound where A < 0 (Eq. 5).
+
+    Either way A * bound <= A * log pi, so we raise a lower bound on the true objective. The EUBO's estimate is biased
+    and noisy, so it is mixed with the ELBO (Eq. 8); the best omega has less gradient variance than either (Prop. 1).
+    There is no ratio, clipping or KL term. Each completion counts in proportion to its length. -> scalar
+    """
+    lower, upper = elbo(logp, is_masked, is_valid), eubo(logp, is_masked, is_valid, beta)
+    score = torch.where(advantages >= 0, lower, omega * upper + (1 - omega) * lower)  # (n,)
+    lengths = is_valid.sum(-1)
+    return -(lengths * advantages * score).sum() / lengths.sum()
+
+
+@dataclass
+class Completion:
+    prompt: list[int]
+    tokens: list[int]  # the valid ones
+    advantage: float
+    index: int  # its place in the whole round
+
+
+@dataclass
+class Update:
+    """What a loss is told about the optimiser step that its micro-batch belongs to."""
+
+    settings: Settings
+    round: int  # from 1; the tiny model's warm start counts up to 0
+    number: int  # within the round, from 0
+    total_tokens: int  # both totals are over all micro-batches and ranks
+    total_completions: int
+
+
+# A model maps (ids, is_real, at) to logits, as `Network.forward` explains, and has mask_id, eos_id and context.
+Model = Any
+# A loss gives its micro-batch's part of the update's loss, and any figures to log, one per completion.
+LossValue = tuple[Tensor, dict[str, Tensor]]
+Loss = Callable[[Model, list[Completion], Update], LossValue]
+
+
+def pad(model: Model, prompts: list[list[int]], completions: list[list[int]], length: int) -> tuple[Tensor, Tensor]:
+    """Lay out rows as [padding, prompt, completion, masks up to `length`]. Returns ids and is_real, both (n, T)."""
+    width, device = max(map(len, prompts)), next(model.parameters()).device
+    rows = [p + c + [model.mask_id] * (length - len(c)) for p, c in zip(prompts, completions)]
+    ids = torch.tensor([[model.eos_id] * (width + length - len(row)) + row for row in rows], device=device)
+    starts = torch.tensor([width - len(p) for p in prompts], device=device)
+    return ids, torch.arange(width + length, device=device) >= starts[:, None]
+
+
+def masked_logp(model: Model, batch: list[Completion], update: Update, masker: Callable) -> tuple[Tensor, ...]:
+    """Mask m copies of each completion and score them. Returns logp, is_masked (m, n, L) and is_valid (n, L)."""
+    s, m, L = update.settings, update.settings.copies, update.settings.gen_length
+    prompts, masks = [], []
+    for c in batch:
+        # A completion has its own random stream, so its masks are the same in any micro-batch and on any rank.
+        rng = Random(f"masks {s.seed} {update.round} {update.number} {c.index}")
+        for mask in masker(rng, len(c.tokens), m, s.block_length, s.light_masking):
+            masks.append(mask + [True] * (L - len(mask)))
+            prompts.append([model.mask_id if rng.random() < s.light_masking else token for token in c.prompt])
+    ids, is_real = pad(model, prompts, [c.tokens for c in batch for _ in range(m)], L)  # (n * m, T)
+    is_masked = torch.tensor(masks, device=ids.device)  # (n * m, L)
+    is_valid = ids.new_tensor([len(c.tokens) for c in batch])[:, None] > torch.arange(L, device=ids.device)
+    rows, columns = (is_masked & is_valid.repeat_interleave(m, 0)).nonzero(as_tuple=True)
+    at = (rows, columns + ids.shape[1] - L)  # The prompt is masked too, but never scored.
+    logits = model(ids.masked_fill(F.pad(is_masked, (ids.shape[1] - L, 0)), model.mask_id), is_real, at)  # (scored, V)
+    scored = -F.cross_entropy(logits.float(), ids[at], reduction="none")
+    logp = scored.new_zeros(is_masked.shape).index_put((rows, columns), scored)
+    return logp.view(-1, m, L).transpose(0, 1), is_masked.view(-1, m, L).transpose(0, 1), is_valid
+
+
+def spg_loss(model: Model, batch: list[Completion], update: Update, masker: Callable = block_masks) -> LossValue:
+    """SPG on one micro-batch: mask, score, sandwich."""
+    batch = [c for c in batch if c.advantage != 0]  # The others have no gradient, so spare them the forward pass.
+    if not batch:
+        return torch.zeros(()), {}
+    s = update.settings
+    logp, is_masked, is_valid = masked_logp(model, batch, update, masker)
+    loss = sandwich_loss(logp, is_masked, is_valid, logp.new_tensor([c.advantage for c in batch]), s.beta, s.omega)
+    bounds = {"elbo": elbo(logp, is_masked, is_valid), "eubo": eubo(logp, is_masked, is_valid, s.beta)}
+    return loss * is_valid.sum() / update.total_tokens, bounds
+
+
+# ---- 5. The sampler. Write blocks left to right; within one, guess every masked token and keep the best guesses. ----
+
+
+@dataclass
+class Cache:
+    """The block cache (arXiv 2505.22618): a block's first step stores all keys and values, its others run it alone.
+
+    This is an approximation, since attention looks both ways: the stored entries go stale as the block fills.
+    """
+
+    block: slice
+    layers: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+def draw(logits: Tensor, temperature: float, uniform: Tensor, mask_id: int) -> tuple[Tensor, Tensor]:
+    """Draw tokens from softmax(logits / temperature). logits (n, k, V), uniform (n, k) -> tokens, their logp (n, k)."""
+    logp = logits.float().log_softmax(-1)  # Sampling in bf16 would starve rare tokens.
+    logp[..., mask_id] = -math.inf
+    if temperature == 0:
+        tokens = logp.argmax(-1, keepdim=True)
+    else:  # Find where each uniform number falls in the cumulative distribution.
+        cdf = (logp / temperature).softmax(-1).cumsum(-1, dtype=torch.float64)
+        tokens = torch.searchsorted(cdf, uniform[..., None] * cdf[..., -1:], right=True).clamp(max=cdf.shape[-1] - 1)
+    return tokens[..., 0], logp.gather(-1, tokens)[..., 0]
+
+
+@torch.no_grad()
+def generate(
+    model: Model,
+    prompts: list[list[int]],
+    gen_length: int = 256,
+    denoise_steps: int = 128,
+    block_length: int = 32,
+    temperature: float = 0.0,
+    cache: bool = False,
+    random_order: bool = False,
+    seeds: list[int] | None = None,
+) -> Tensor:
+    """Complete the prompts. -> (n, L). Given `seeds`, one per row, a row's draws do not depend on its batch."""
+    B, blocks = block_length, gen_length // block_length
+    if gen_length % B:
+        raise InputError(f"gen_length {gen_length} must be a multiple of block_length {B}")
+    steps = min(max(denoise_steps // blocks, 1), B)  # per block
+    ids, is_real = pad(model, prompts, [[]] * len(prompts), gen_length)
+    streams = [torch.Generator().manual_seed(seed) for seed in seeds] if seeds else [None] * len(prompts)
+    noise = torch.stack([torch.rand(steps, gen_length, 2, generator=stream) for stream in streams]).to(ids.device)
+    first = ids.shape[1] - gen_length
+    is_open = torch.ones(len(ids), dtype=torch.bool, device=ids.device)  # no EOS yet
+    for start in range(first, first + gen_length, B):
+        x, x_real, x_noise = ids[is_open], is_real[is_open], noise[is_open]
+        rows = torch.arange(len(x), device=x.device)[:, None]
+        todo = torch.arange(start, start + B, device=x.device).expand(len(x), B)  # each row's k masked positions
+        reuse = [Cache(slice(start, start + B))] if cache else []
+        for step in range(steps):
+            for_token, for_order = x_noise[rows, step, todo - first].unbind(-1)  # (n, k) each
+            logits = model(x, x_real, (rows, todo), *reuse)  # (n, k, V)
+            tokens, confidence = draw(logits, temperature, for_token, model.mask_id)
+            order = (for_order if random_order else confidence).argsort(dim=-1, descending=True, stable=True)
+            tokens, todo = tokens.gather(1, order), todo.gather(1, order)
+            keep = B // steps + (step < B % steps)
+            x[rows, todo[:, :keep]] = tokens[:, :keep]
+            todo = todo[:, keep:]
+        if confidence.isnan().any():
+            raise InputError("the model's logits are not finite: its weights are damaged, or --lr is far too high")
+        ids[is_open] = x
+        is_open = (ids[:, first:] != model.eos_id).all(-1)  # Nothing after an EOS counts, so such rows are done.
+        if not is_open.any():
+            break
+    return ids[:, first:].where(ids[:, first:] != model.mask_id, model.eos_id)
+
+
+# ---- 6. The loop (Algorithm 1): roll out, compare, update. ----
+# Under torchrun each GPU runs one process, a rank, which takes a share of the prompts. Alone, there is one rank.
+
+
+def my_share(items: list) -> list:
+    return items[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else items
+
+
+def gather(items: list) -> list:
+    """Join all ranks' lists, and give each rank the result."""
+    parts = [items] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if dist.is_initialized():
+        dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
+
+
+def progress(items: Any, label: str, **options: Any) -> tqdm:
+    pause = 0.1 if sys.stderr.isatty() else 30  # Keep log files short.
+    return tqdm(items, label, disable=not my_share([0]), mininterval=pause, maxinterval=pause, **options)
+
+
+def micro_batches(lengths: list[int], budget: int) -> list[list[int]]:
+    """Group indices by like length, into batches of at most `budget` padded tokens (but at least one row)."""
+    batches: list[list[int]] = []
+    for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        if not batches or (len(batches[-1]) + 1) * lengths[batches[-1][0]] > budget:
+            batches.append([])
+        batches[-1].append(i)
+    return batches
+
+
+@dataclass
+class Trainer:
+    task: Task
+    model: Model
+    tokenizer: Any
+    settings: Settings
+    loss: Loss = spg_loss
+    advantage: Callable[[Tensor], Tensor] = group_advantages
+
+    def __post_init__(self) -> None:
+        self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self.optimizer = torch.optim.AdamW(self.weights.values(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
+
+    def encode(self, text: str) -> list[int]:
+        if self.tokenizer.chat_template:
+            chat = [{"role": "user", "content": text}]
+            text = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def fits(self, problem: Problem) -> bool:
+        text, room = self.task.prompt(problem), self.model.context - self.settings.gen_length
+        # Tokenising is slow, and seldom needed: a token holds at least a byte, and a chat template adds under 200.
+        return len(text.encode(errors="replace")) + 200 <= room or len(self.encode(text)) <= room
+
+    def complete(self, prompts: list[list[int]], seeds: list[int], greedy: bool) -> Iterator[tuple[int, list, str]]:
+        """Run the sampler in batches. Yields each prompt's index, its completion's valid tokens and their text."""
+        s, eos = self.settings, self.model.eos_id
+        sampler = (s.gen_length, s.denoise_steps, s.block_length, *((0, False) if greedy else (s.temperature, s.cache)))
+        for rows in micro_batches([len(p) + s.gen_length for p in prompts], s.rollout_tokens):
+            ids = generate(self.model, [prompts[i] for i in rows], *sampler, s.random_order, [seeds[i] for i in rows])
+            for i, tokens in zip(rows, ids.tolist()):
+                end = (tokens + [eos]).index(eos)
+                yield i, tokens[: end + 1], self.tokenizer.decode(tokens[:end]).split("<|eot_id|>")[0]
+
+    def run_round(self, problems: list[Problem], round: int) -> dict[str, Any]:
+        """Sample g completions of each problem, reward them, and take mu steps on that one batch. Returns metrics."""
+        s, g, began = self.settings, self.settings.group_size, time.perf_counter()
+        encoded = {i: self.encode(self.task.prompt(p)) for i, p in my_share(list(enumerate(problems)))}
+        indices = [i * g + j for i in encoded for j in range(g)]  # A rank owns whole groups.
+        prompts = [encoded[index // g] for index in indices]
+        seeds = [zlib.crc32(f"rollout {s.seed} {round} {index}".encode()) for index in indices]
+        samples = sorted(self.complete(prompts, seeds, greedy=False))
+        rewards = [self.task.checked_reward(problems[indices[i] // g], text) for i, _, text in samples]
+        advantages = self.advantage(torch.tensor(rewards).view(len(encoded), g)).flatten().tolist()
+        batch = [Completion(prompts[i], tokens, advantages[i], indices[i]) for i, tokens, _ in samples]
+        lr = s.lr * 0.5 ** ((round - 1) / (s.lr_half_life or math.inf))
+        steps = [self.update(batch, round, number, lr) for number in range(s.updates)]
+        metrics = {"round": round, "reward": fmean(gather(rewards))}
+        for name in dict.fromkeys(["grad_norm", "elbo", "eubo", *steps[0]]):
+            values = [step[name] for step in steps if math.isfinite(step.get(name, math.nan))]
+            metrics[name] = fmean(values) if values else None  # type: ignore[assignment]
+        return metrics | {
+            "completion_length": fmean(gather([len(c.tokens) for c in batch])),
+            "no_signal": fmean(gather([len(set(rewards[i : i + g])) == 1 for i in range(0, len(rewards), g)])),
+            "skipped_updates": sum(not math.isfinite(step["grad_norm"]) for step in steps),
+            "seconds": time.perf_counter() - began,
+        }
+
+    def update(self, batch: list[Completion], round: int, number: int, lr: float) -> dict[str, float]:
+        """Take one optimiser step on fresh masks, adding up gradients over micro-batches and ranks. Returns figures."""
+        s, lengths = self.settings, gather([len(c.tokens) for c in batch])
+        update, logged = Update(s, round, number, sum(lengths), len(lengths)), []
+        for p in self.weights.values():
+            p.grad = torch.zeros_like(p)  # A rank with nothing to learn from still takes part in the sum.
+        for rows in micro_batches([s.copies * (len(c.prompt) + s.gen_length) for c in batch], s.batch_tokens):
+            loss, figures = self.loss(self.model, [batch[i] for i in rows], update)
+            if loss.requires_grad:
+                loss.backward()
+            logged.append({"loss": [loss.item()]} | {name: values.tolist() for name, values in figures.items()})
+        if dist.is_initialized():
+            for p in self.weights.values():
+                dist.all_reduce(p.grad)
+        logged = gather(logged)
+        norm = nn.utils.clip_grad_norm_(self.weights.values(), s.max_grad_norm).item()
+        if not all(math.isfinite(part.pop("loss")[0]) for part in logged):
+            norm = math.nan
+        if 0 < norm < math.inf:  # No step on an overflow, nor on no signal, when momentum alone would move the weights.
+            self.optimizer.param_groups[0]["lr"] = lr
+            self.optimizer.step()
+        names = sorted({name for part in logged for name in part})
+        return {"grad_norm": norm} | {k: sum(v := [x for p in logged for x in p.get(k, [])]) / len(v) for k in names}
+
+    def evaluate(self, problems: list[Problem], label: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """Answer each problem once, at temperature 0. Returns the score and the answers. A too long prompt is wrong."""
+        mine = [i for i in my_share(list(range(len(problems)))) if self.fits(problems[i])]
+        prompts, done = [self.encode(self.task.prompt(problems[i])) for i in mine], []
+        for k, _, text in progress(self.complete(prompts, mine, greedy=True), label, total=len(mine), leave=False):
+            problem = problems[mine[k]]
+            done.append((mine[k], (text, self.task.is_correct(problem, text), self.task.checked_reward(problem, text))))
+        graded = dict(gather(done))
+        texts, verdicts, rewards = map(list, zip(*(graded.get(i, ("", False, 0.0)) for i in range(len(problems)))))
+        score = self.task.score(problems, texts, verdicts)
+        answers = [{"problem": p, "completion": t, "correct": bool(v)} for p, t, v in zip(problems, texts, verdicts)]
+        return score | {"reward": fmean(rewards), "too_long": len(problems) - len(graded)}, answers
+
+
+# ---- 7. LLaDA: a Llama whose attention looks both ways. Names follow its checkpoints, whose own code we never run. ----
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, hidden: int, eps: float) -> None:
+        super().__init__()
+        self.heads, self.attn_norm, self.ff_norm = heads, nn.RMSNorm(width, eps), nn.RMSNorm(width, eps)
+        self.q_proj, self.k_proj, self.v_proj, self.attn_out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.ff_proj, self.up_proj = (nn.Linear(width, hidden, bias=False) for _ in range(2))
+        self.ff_out = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, is_real: Tensor, at: Any, cache: Cache | None) -> Tensor:
+        h = self.attn_norm(x)
+        q, k, v = (f(h).unflatten(-1, (self.heads, -1)) for f in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = (torch.addcmul(y * cos, y.roll(y.shape[-1] // 2, -1), sin).to(x.dtype) for y in (q, k))  # rotary
+        q, k, v = (y.transpose(1, 2) for y in (q, k, v))  # (n, H, T, D / H)
+        if cache and self in cache.layers:
+            cache.layers[self][0][:, :, cache.block], cache.layers[self][1][:, :, cache.block] = k, v
+        if cache:
+            k, v = cache.layers.setdefault(self, (k, v))
+        h = F.scaled_dot_product_attention(q, k, v, is_real[:, None, None]).transpose(1, 2).flatten(2)
+        x = x[at] + self.attn_out(h[at])
+        h = self.ff_norm(x)
+        return x + self.ff_out(F.silu(self.ff_proj(h)) * self.up_proj(h))
+
+
+class Network(nn.Module):
+    def __init__(self, config: dict[str, Any], learn_positions: bool = False) -> None:
+        super().__init__()
+        D, H, V, eps = (config[key] for key in ("d_model", "n_heads", "embedding_size", "rms_norm_eps"))
+        self.mask_id, self.eos_id, self.theta = config["mask_token_id"], config["eos_token_id"], config["rope_theta"]
+        self.context, self.head_width, self.recompute = config["max_sequence_length"], D // H, False
+        self.wte, self.wpe = nn.Embedding(V, D), nn.Embedding(self.context, D) if learn_positions else None
+        self.blocks = nn.ModuleList(Block(D, H, config["mlp_hidden_size"], eps) for _ in range(config["n_layers"]))
+        self.ln_f, self.ff_out = nn.RMSNorm(D, eps), nn.Linear(D, V, bias=False)
+
+    def forward(self, ids: Tensor, is_real: Tensor | None = None, at: Any = ..., cache: Cache | None = None) -> Tensor:
+        """ids (n, T) -> logits (n, T, V). is_real is False on padding. at = (rows, columns) asks for logits[at] only."""
+        is_real = torch.ones_like(ids, dtype=torch.bool) if is_real is None else is_real
+        positions = torch.arange(-ids.shape[1], 0, device=ids.device)  # From the right: padding then shifts nothing.
+        if cache and cache.layers:
+            ids, positions, at = ids[:, cache.block], positions[cache.block], (at[0], at[1] - cache.block.start)
+        x = self.wte(ids) if self.wpe is None else self.wte(ids) + self.wpe(positions % self.context)
+        # The angles are made afresh in float32: a stored table would be cast to bf16, and be off by whole radians.
+        frequencies = self.theta ** -(torch.arange(0, self.head_width, 2, device=ids.device) / self.head_width)
+        angles = positions[:, None, None] * frequencies  # (T, 1, D / H / 2)
+        cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+        for block in self.blocks:  # Nothing attends to the last block's output, so that one can drop the rest.
+            inputs = (x, cos, sin, is_real, at if block is self.blocks[-1] else ..., cache)
+            recompute = self.recompute and torch.is_grad_enabled()
+            x = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
+        return self.ff_out(self.ln_f(x))
+
+
+def check_fit(source: str, found: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Refuse the first difference between what a file holds (settings, or the shapes of tensors) and what we need."""
+    for key in wanted | found:
+        if (has := found.get(key, "missing")) != (needs := wanted.get(key, "absent")):
+            raise InputError(f"{source} does not fit: its {key} is {has}, but should be {needs}")
+
+
+def shapes(tensors: dict[str, Any]) -> dict[str, tuple]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+@contextmanager
+def reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+        reason = f"{source} cannot be loaded: {type(error).__name__}: {error}".splitlines()[0]
+        raise InputError(error if isinstance(error, InputError) else reason) from error
+
+
+def load_llada(name: str | Path, device: Any = "cpu", dtype: torch.dtype = torch.float32) -> tuple[Network, Any]:
+    """Load a frozen LLaDA and its tokenizer from the Hub or a folder, holding only one copy of the weights."""
+    from huggingface_hub import snapshot_download  # These imports take seconds, which the tiny model is spared.
+    from transformers import PreTrainedTokenizerFast
+
+    with reading(source := f"--model {name}"):
+        folder = Path(name if Path(name).is_dir() else snapshot_download(str(name), allow_patterns="*.json"))
+        config = json.loads((folder / "config.json").read_bytes())
+        wanted = {"model_type": "llada", "block_type": "llama", "layer_norm_type": "rms", "activation_type": "silu"}
+        wanted |= dict(rope=True, alibi=False, scale_logits=False, input_emb_norm=False, weight_tying=False)
+        wanted |= dict(include_bias=False, include_qkv_bias=False, attention_layer_norm=False, clip_qkv=None)
+        check_fit(source, {key: config.get(key) for key in wanted}, wanted)
+        with torch.device("meta"):
+            model = Network(config)
+        need = sum(p.numel() for p in model.parameters()) * dtype.itemsize / 2**30 + 2
+        if torch.device(device).type == "cuda" and (free := torch.cuda.mem_get_info(device)[0] / 2**30) < need:
+            raise InputError(f"{source} needs over {need:.0f} GiB, but the GPU has {free:.0f} GiB free; try --tiny")
+        if not Path(name).is_dir():
+            snapshot_download(str(name), allow_patterns="model*.safetensors")
+        index, tensors = folder / "model.safetensors.index.json", {}
+        shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        for shard in sorted(set(shards)):
+            for key, tensor in safetensors.torch.load_file(folder / shard).items():
+                tensors[key.removeprefix("model.transformer.")] = tensor.to(device, dtype)
+        check_fit(source, shapes(tensors), shapes(model.state_dict()))
+        model.load_state_dict(tensors, assign=True)
+        return model.requires_grad_(False), PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+class LoRA(nn.Module):
+    """W x + (alpha / rank) B A x, with W frozen. A and B stay in float32: steps of 3e-6 would vanish in bf16."""
+
+    def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
+        super().__init__()
+        self.base, self.scale = base, alpha / rank
+        self.lora_A = nn.Linear(base.in_features, rank, bias=False).to(base.weight.device)
+        self.lora_B = nn.Linear(rank, base.out_features, bias=False).to(base.weight.device)
+        nn.init.zeros_(self.lora_B.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        A, B = self.lora_A.weight.to(x.dtype), self.lora_B.weight.to(x.dtype)
+        return self.base(x).add_(F.linear(F.linear(x, A), B), alpha=self.scale)
+
+
+PEFT_PREFIX = "base_model.model.model.transformer."
+
+
+def add_lora(model: Model, rank: int, alpha: float, targets: Any = ("q_proj", "k_proj", "v_proj", "up_proj")) -> None:
+    """Wrap the linear layers that `targets` picks: as in PEFT, it lists the ends of their names, or is a pattern."""
+    pattern = targets if isinstance(targets, str) else rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear) and re.fullmatch(pattern, f"model.transformer.{name}"):
+            model.set_submodule(name, LoRA(layer, rank, alpha))
+    model.lora = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": targets}
+
+
+def load_adapter(model: Model, folder: str | Path) -> None:
+    with reading(source := f"--adapter {folder}"):
+        config = json.loads(Path(folder, "adapter_config.json").read_bytes())
+        plain = {"peft_type": "LORA", "use_dora": False, "use_rslora": False, "alpha_pattern": False}
+        check_fit(source, {key: config.get(key) or False for key in plain}, plain)
+        add_lora(model, config["r"], config["lora_alpha"], config["target_modules"])
+        tensors = safetensors.torch.load_file(Path(folder, "adapter_model.safetensors"))
+        tensors = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in tensors.items()}
+        check_fit(source, shapes(tensors), shapes({k: p for k, p in model.named_parameters() if p.requires_grad}))
+        model.load_state_dict(tensors, strict=False)
+
+
+# ---- 8. The tiny model: the same network, small enough to train in full on a CPU. ----
+
+
+TINY_DEFAULTS = dict(tiny=True, warm_steps=300, rounds=200, updates=1, lr=1e-3, max_grad_norm=1.0, light_masking=0.0)
+TINY_DEFAULTS |= dict(gen_length=8, block_length=4, temperature=1.0, eval_every=0, save_every=50)
+
+
+class TinyTokenizer:
+    chat_template = None
+    vocabulary = ["?", "<mask>", "<eos>", "<answer>", "</answer>", *map(chr, range(32, 127))]
+    ids = {token: i for i, token in enumerate(vocabulary)}
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return [self.ids.get(token, 0) for token in re.findall(r"</?answer>|.", text, re.DOTALL)]
+
+    def decode(self, ids: list[int]) -> str:
+        return "".join(self.vocabulary[i] for i in ids)
+
+
+def tiny_model() -> Network:
+    """Unlike LLaDA it also learns a table of positions: on a grid, where a token stands is most of what it means."""
+    config = dict(d_model=64, n_heads=4, n_layers=3, mlp_hidden_size=128, rms_norm_eps=1e-5, rope_theta=1e4)
+    config |= dict(embedding_size=len(TinyTokenizer.vocabulary), mask_token_id=1, eos_token_id=2)
+    return Network(config | {"max_sequence_length": 4096}, learn_positions=True)
+
+
+def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
+    """Stand in for pretraining: imitate the task's flawed demonstrations. That is SPG with every advantage at 1."""
+    task, s, rng = trainer.task, trainer.settings, Random(f"warm start {trainer.settings.seed}")
+    student = Trainer(task, trainer.model, trainer.tokenizer, replace(s, copies=1, max_grad_norm=1, light_masking=0))
+    for step in (bar := progress(range(s.warm_steps), "warm start")):
+        batch = []
+        for index, problem in enumerate(rng.choices(problems, k=32)):
+            tokens = student.encode(task.demonstrate(problem, rng)) + [student.model.eos_id] * s.gen_length
+            batch.append(Completion(student.encode(task.prompt(problem)), tokens[: s.gen_length], 1.0, index))
+        lr = 3e-3 * min((step + 1) / 20, 1, 4 * (1 - step / s.warm_steps))  # up, level, and down over the last quarter
+        bar.set_postfix(elbo=student.update(my_share(batch), step + 1 - s.warm_steps, 0, lr)["elbo"], refresh=False)
+
+
+# ---- 9. A run: flags, files and reports. ----
+
+FORMAT = "1"  # of checkpoint.safetensors
+# --resume lets these settings change. The data files may move, since it is their contents that are compared.
+MAY_CHANGE = "rounds resume out save_every batch_tokens rollout_tokens keep_activations train_data eval_data".split()
+
+
+def say(text: str) -> None:
+    if my_share([0]):  # Only the first rank speaks and writes.
+        tqdm.write(text.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"))
+        sys.stdout.flush()
+
+
+def write(path: Path, data: bytes | list[dict]) -> None:
+    """Write bytes, or rows as JSON lines. A crash leaves the old file or the new one, and never half of either."""
+    if my_share([0]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial := path.with_suffix(".partial"), "wb") as file:
+                file.write(data if isinstance(data, bytes) else "".join(json.dumps(r) + "\n" for r in data).encode())
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise InputError(f"cannot write {path}: {error.strerror}; the last checkpoint is unharmed") from error
+
+
+@dataclass
+class Run:
+    """All that --resume needs, with the trainer's weights. Each round seeds itself, so there is no random state."""
+
+    identity: dict[str, Any]  # the settings and data that must not change
+    before: dict[str, Any] | None = None  # the test score before training, with a sample answer
+    rows: list[dict[str, Any]] = field(default_factory=list)  # of metrics.jsonl
+    best_round: int = 0
+    best: dict[str, Tensor] = field(default_factory=dict)  # the weights after that round
+
+    @staticmethod
+    def checksum(state: str, tensors: dict[str, Tensor]) -> str:
+        sums = {name: zlib.crc32(t.cpu().flatten().view(torch.uint8).numpy().data) for name, t in tensors.items()}
+        return str(zlib.crc32(repr((state, sorted(sums.items()))).encode()))
+
+    def save(self, trainer: Trainer) -> None:
+        tensors = {f"best/{name}": tensor for name, tensor in self.best.items()}
+        for name, p in trainer.weights.items() if self.before else ():
+            tensors |= {f"{kind}/{name}": t for kind, t in {"weight": p.data, **trainer.optimizer.state[p]}.items()}
+        state = json.dumps([self.identity, self.before, self.rows, self.best_round])
+        if my_share([0]):
+            metadata = {"format_version": FORMAT, "state": state, "checksum": self.checksum(state, tensors)}
+            write(Path(trainer.settings.out, "checkpoint.safetensors"), safetensors.torch.save(tensors, metadata))
+
+    @classmethod
+    def open(cls, s: Settings, identity: dict[str, Any]) -> tuple[Run, dict[str, Tensor]]:
+        """Start a run in --out, or read the one there. Returns it with the checkpoint's tensors, named kind/name."""
+        path = Path(s.out, "checkpoint.safetensors")
+        if not s.resume:
+            if any(Path(s.out, name).exists() for name in (path.name, "metrics.jsonl", "summary.json")):
+                raise InputError(f"--out {s.out} already holds a run: add --resume, or choose another folder")
+            return cls(identity), {}
+        with reading(source := f"--resume: the checkpoint {path}"), safetensors.safe_open(path, "pt") as file:
+            metadata, tensors = file.metadata(), {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            check_fit(source, {"format_version": metadata["format_version"]}, {"format_version": FORMAT})
+            if metadata["checksum"] != cls.checksum(metadata["state"], tensors):
+                raise InputError(f"{source} is damaged: its checksum is wrong")
+            run = cls(*json.loads(metadata["state"]))
+        check_fit("--resume: this command", {key: identity.get(key) for key in run.identity}, run.identity)
+        if len(run.rows) > s.rounds:
+            raise InputError(f"--rounds {s.rounds} is fewer than the {len(run.rows)} that the checkpoint has run")
+        run.best = {key.removeprefix("best/"): tensor for key, tensor in tensors.items() if key.startswith("best/")}
+        return run, tensors
+
+
+def parse_flags(task: Task | None = None, argv: list[str] | None = None, kind: Any = Settings) -> tuple[Task, Any]:
+    """A flag beats the task's default, which beats the paper's. A subclass of Settings as `kind` adds flags."""
+    parser = argparse.ArgumentParser(description="Train a masked diffusion language model with SPG.")
+    parser.error = lambda message: sys.exit(f"error: {message}")  # type: ignore[method-assign, assignment]
+    if task is None:
+        parser.add_argument("--task", choices=TASKS, default="sudoku", help="[sudoku]")
+    groups = {
+        name: parser.add_argument_group(name) for name in dict.fromkeys(f.metadata["group"] for f in fields(kind))
+    }
+    for f in fields(kind):
+        own = [f"; {t.name} {t.defaults[f.name]}" for t in ([task] if task else TASKS.values()) if f.name in t.defaults]
+        shown = "" if f.default == "" or f.default is False else f" [{f.default}{''.join(dict.fromkeys(own))}]"
+        how: dict = {"action": "store_true"} if f.default is False else {"type": type(f.default)}
+        groups[f.metadata["group"]].add_argument(dashed(f.name), default=None, help=f.metadata["help"] + shown, **how)
+    given = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
+    task = task or TASKS[given.pop("task")]
+    if given.get("tiny") or not ((task.defaults | given).get("model") or torch.cuda.is_available()):
+        given = TINY_DEFAULTS | task.for_tiny().defaults | given
+        return task, kind(**given)
+    return task, kind(**task.defaults | given)
+
+
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_settings(s: Settings) -> None:
+    for f in fields(s):
+        if (least := f.metadata["least"]) is not None and not least <= getattr(s, f.name) < math.inf:
+            raise InputError(f"{dashed(f.name)} must be a finite number of at least {least}, not {getattr(s, f.name)}")
+    for is_fine, message in [
+        (s.gen_length % s.block_length == 0, f"--gen-length must be a multiple of --block-length ({s.block_length})"),
+        (0 <= s.omega <= 1, "--omega must be between 0 and 1"),
+        (0 < s.beta < math.inf, "--beta must be above 0, and finite"),
+        (0 <= s.light_masking < 1, "--light-masking must be at least 0 and below 1"),
+        (not (s.tiny and s.model), "choose either --tiny or --model"),
+        (not (s.tiny and s.adapter), "--adapter does not fit the tiny model: name its LLaDA with --model"),
+        (not s.resume or (s.out and not s.eval_only), "--resume needs --out, and does not go with --eval-only"),
+    ]:
+        if not is_fine:
+            raise InputError(message)
+
+
+@contextmanager
+def process(s: Settings) -> Iterator[None]:
+    """Join the other ranks, and end any expected failure with one line that says what to do."""
+    command = sys.orig_argv if "RANK" not in os.environ else ["torchrun", "...", *sys.argv]
+    old_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cluster's time limit acts as Ctrl-C.
+    try:
+        if "LOCAL_RANK" in os.environ and not dist.is_initialized():
+            dist.init_process_group("nccl" if device_for(s) == "cuda" else "gloo")
+            if device_for(s) == "cuda":
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        yield
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    except torch.OutOfMemoryError:
+        sys.exit(
+            f"error: out of memory. Lower --batch-tokens ({s.batch_tokens}) or --rollout-tokens ({s.rollout_tokens})"
+        )
+    except KeyboardInterrupt:
+        more = [] if s.resume or not Path(s.out, "checkpoint.safetensors").exists() else ["--out", s.out, "--resume"]
+        sys.exit(f"\nStopped. To go on, run: {shlex.join(command + more)}")
+    finally:
+        signal.signal(signal.SIGTERM, old_handler)
+
+
+def device_for(s: Settings) -> str:
+    return "cuda" if torch.cuda.is_available() and not s.tiny else "cpu"
+
+
+def make_model(s: Settings) -> tuple[Model, Any]:
+    if s.tiny:
+        return tiny_model(), TinyTokenizer()
+    model, tokenizer = load_llada(s.model, device_for(s), torch.bfloat16 if device_for(s) == "cuda" else torch.float32)
+    model.recompute = not s.keep_activations
+    load_adapter(model, s.adapter) if s.adapter else add_lora(model, s.lora_rank, s.lora_alpha)
+    return model, tokenizer
+
+
+def test(trainer: Trainer, problems: list[Problem], when: str) -> dict[str, Any]:
+    score, answers = trainer.evaluate(problems, f"test {when}")
+    write(Path(trainer.settings.out, "generations.jsonl"), answers)
+    low, high = score["interval"]
+    extras = "".join(f", {k} {v:.3g}" for k, v in score.items() if k not in ("accuracy", "n", "interval") and v)
+    say(f"Test {when}: {score['accuracy']:.1%} of {score['n']} correct (95% interval {low:.1%} to {high:.1%}){extras}")
+    say(f"  {answers[0]['problem']!s:.300} -> {answers[0]['completion']!r:.1200}")
+    return score
+
+
+def learn(trainer: Trainer, run: Run, data: Splits) -> None:
+    """Run the remaining rounds, then go back to the weights that did best on validation."""
+    s, done = trainer.settings, len(run.rows)
+    epochs = (p for e in count() for p in Random(f"epoch {s.seed} {e}").sample(data.train, len(data.train)))
+    stream = islice(epochs, done * s.prompts, None)
+    write(log := Path(s.out, "metrics.jsonl"), run.rows)  # Rounds after the checkpoint are about to be run again.
+    for round in (bar := progress(range(done + 1, s.rounds + 1), "SPG", initial=done, total=s.rounds)):
+        run.rows.append(row := trainer.run_round(list(islice(stream, s.prompts)), round))
+        if row["skipped_updates"]:
+            say(f"Round {round}: skipped {row['skipped_updates']} update(s) with a non-finite loss or gradient.")
+        if sum(r["skipped_updates"] for r in run.rows[-5:]) == 5 * s.updates:
+            raise InputError("every update of the last 5 rounds was non-finite; try a lower --lr")
+        if round == s.rounds or (s.eval_every and round % s.eval_every == 0):
+            score = trainer.evaluate(data.validation or data.train, "validation")[0]
+            row |= {f"validation_{key}": value for key, value in score.items() if key.endswith(("accuracy", "reward"))}
+            validated = [r for r in run.rows if "validation_reward" in r]
+            if max(validated, key=lambda r: (r["validation_accuracy"], r["validation_reward"], r["round"])) is row:
+                run.best_round, run.best = round, {k: p.data.to("cpu", copy=True) for k, p in trainer.weights.items()}
+                save_best(trainer, run)
+        write(log, run.rows)
+        if round == s.rounds or round % s.save_every == 0:
+            run.save(trainer)
+        bar.set_postfix(reward=fmean(r["reward"] for r in run.rows[-10:]), grad_norm=row["grad_norm"], refresh=False)
+    trainer.model.load_state_dict(run.best, strict=False)
+    save_best(trainer, run)
+    say(f"Keeping the weights of round {run.best_round}, the best on validation.")
+
+
+def save_best(trainer: Trainer, run: Run) -> None:
+    if lora := getattr(trainer.model, "lora", None):
+        folder, tensors = Path(trainer.settings.out, "adapter"), {PEFT_PREFIX + k: t for k, t in run.best.items()}
+        write(folder / "adapter_config.json", [lora | {"base_model_name_or_path": trainer.settings.model}])
+        write(folder / "adapter_model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
+
+
+def prepare(task: Task, s: Settings) -> tuple[Task, Splits, Run, dict[str, Tensor]]:
+    """Everything that can be refused without a model. Fills in the settings that were left open."""
+    check_settings(s)
+    s.denoise_steps = s.denoise_steps or s.gen_length // 2
+    s.model = s.model or ("" if s.tiny else "GSAI-ML/LLaDA-8B-Instruct")
+    s.out = gather([s.out or f"runs/{task.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"])[0]
+    base = task.for_tiny() if s.tiny else task
+    data = base.load(s.train_data, s.eval_data, s.tiny or not s.eval_only)
+    identity = {dashed(name): value for name, value in asdict(s).items() if name not in MAY_CHANGE}
+    identity |= {
+        "task": task.name,
+        "data checksum": zlib.crc32(repr((data.train, data.validation, data.test)).encode()),
+    }
+    return replace(base, prompt=lambda problem: data.preamble + base.prompt(problem)), data, *Run.open(s, identity)
+
+
+def train(
+    task: Task,
+    model: Model = None,
+    tokenizer: Any = None,
+    loss: Loss = spg_loss,
+    advantage: Callable[[Tensor], Tensor] = group_advantages,
+    settings: Settings | None = None,
+) -> dict[str, Any]:
+    """Test, train, and test again. The settings default to the flags, the model to theirs. Returns the summary."""
+    named = task if model is None else replace(task, defaults={"model": type(model).__name__} | task.defaults)
+    s = replace(settings or parse_flags(named)[1])
+    with process(s):
+        task, data, run, saved = prepare(task, s)
+        torch.manual_seed(s.seed)
+        if is_new := model is None:
+            say("Using the tiny model (LLaDA-8B needs a GPU; choose with --tiny or --model)." if s.tiny else s.model)
+            model, tokenizer = make_model(s)
+        trainer = Trainer(task, model, tokenizer, s, loss, advantage)
+        data = announce(trainer, data)
+        if not s.resume and not s.eval_only:
+            run.save(trainer)  # From here on, --resume works.
+        for name, p in trainer.weights.items() if saved else ():
+            p.data.copy_(saved[f"weight/{name}"])
+            kinds = [kind for kind in ("step", "exp_avg", "exp_avg_sq") if f"{kind}/{name}" in saved]
+            trainer.optimizer.state[p] = {kind: saved[f"{kind}/{name}"].to(p.device) for kind in kinds}
+        if s.tiny and is_new and not saved:
+            warm_start(trainer, data.train)
+        if not s.eval_only:
+            if not run.before:
+                run.before = test(trainer, data.test, "before")
+                run.save(trainer)
+            learn(trainer, run, data)
+        summary = {"task": task.name, "settings": asdict(s)} | hardware(model)
+        summary |= {"before": run.before, "best_round": run.best_round} if run.before else {}
+        summary["after"] = test(trainer, data.test, "after")
+        write(Path(s.out, "summary.json"), json.dumps(summary, indent=2).encode())
+        say(f"The run's files are in {s.out}")
+        return summary
+
+
+def hardware(model: Model) -> dict[str, Any]:
+    p = next(model.parameters())
+    device = torch.cuda.get_device_name(p.device) if p.is_cuda else "cpu"
+    versions = {"python": sys.version.split()[0], "torch": torch.__version__, "transformers": version("transformers")}
+    return {"device": device, "dtype": str(p.dtype), "ranks": len(gather([0])), "versions": versions}
+
+
+def announce(trainer: Trainer, data: Splits) -> Splits:
+    """Say what is about to run, and leave out the training prompts that are too long."""
+    s, usable = trainer.settings, list(filter(trainer.fits, data.train))
+    if data.train and not usable:
+        raise InputError(f"no training prompt leaves room for --gen-length {s.gen_length} in the model's context")
+    blocks, weights = s.gen_length // s.block_length, sum(p.numel() for p in trainer.weights.values())
+    steps = min(max(s.denoise_steps // blocks, 1), s.block_length)
+    say(
+        "{}: {:,} trainable weights on {device} ({dtype}), {ranks} rank(s)".format(
+            trainer.task.name, weights, **hardware(trainer.model)
+        )
+    )
+    say(f"Problems: {len(usable)} to train on, {len(data.validation)} for validation, {len(data.test)} in the test")
+    plan = "Test only" if s.eval_only else f"{s.rounds} rounds of {s.prompts} prompts x {s.group_size} completions"
+    say(f"{plan}; each has {blocks} block(s) of {s.block_length} tokens, at {steps} step(s) a block")
+    skipped = len(data.train) - len(usable)
+    for note in data.notes + [f"Skipped {skipped} training prompt(s) as too long for the model."] * bool(skipped):
+        say(note)
+    return replace(data, train=usable)
+
+
+def main() -> None:
+    task, settings = parse_flags()
+    train(task, settings=settings)
+
+
+if __name__ == "__main__":
+    main()
