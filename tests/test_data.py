@@ -1,0 +1,318 @@
+"""Generated sets, splits, the user's files and downloads (from a loopback server)."""
+
+import gzip
+import hashlib
+import json
+import random
+import re
+import sys
+import threading
+from collections import Counter
+from fractions import Fraction
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import permutations, product
+
+import pytest
+
+import tasks
+from tasks import TASKS, InputError, download, loader, read_problems
+
+ROWS = ["".join(row) for row in permutations("1234")]
+BANDS = [a + b for a, b in product(ROWS, ROWS) if len(set(a[:2] + b[:2])) == 4]
+GRIDS = [a + b for a, b in product(BANDS, BANDS) if all(len(set((a + b)[i::4])) == 4 for i in range(4))]
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    """Use an empty cache, and let no test reach beyond this machine."""
+    real = tasks.urlopen
+
+    def loopback_only(url, **options):
+        if not url.startswith("http://127.0.0.1:"):
+            pytest.fail(f"tried to download {url}")
+        return real(url, **options)
+
+    monkeypatch.setattr(tasks, "urlopen", loopback_only)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="data"):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def sudoku():
+    return TASKS["sudoku"].load("", "", True)
+
+
+def grids_of(problems):
+    return {problem["solution"] for problem in problems}
+
+
+def shown(splits):
+    """The worked examples, as (puzzle, reasoning, grid)."""
+    return re.findall(r"(\d{16})\n<reasoning>(.*?)</reasoning>\n<answer>\n(\d{16})", splits.preamble, re.S)
+
+
+def test_sudoku_puzzles_have_one_solution(sudoku):
+    having = {(i, digit): {grid for grid in GRIDS if grid[i] == digit} for i in range(16) for digit in "1234"}
+    for problem in sudoku.train + sudoku.validation + sudoku.test:
+        fitting = set.intersection(*(having[clue] for clue in enumerate(problem["puzzle"]) if clue[1] != "0"))
+        assert fitting == {problem["solution"]}
+    assert len({problem["puzzle"] for problem in sudoku.train}) == len(sudoku.train) > 9500
+    assert {problem["puzzle"].count("0") for problem in sudoku.train} == {7, 8, 9, 10}
+
+
+def test_sudoku_splits_share_no_grid(sudoku):
+    train, validation, test = map(grids_of, (sudoku.train, sudoku.validation, sudoku.test))
+    assert (len(train), len(validation), len(test), len(train | validation | test)) == (188, 12, 88, len(GRIDS))
+    assert len(sudoku.test) == len(sudoku.validation) == 256
+    assert {grid for _, _, grid in shown(sudoku)} <= train
+
+
+def test_sudoku_prompt_is_the_same_without_training_and_its_reasoning_is_sound(sudoku):
+    alone = TASKS["sudoku"].load("", "", False)
+    assert (alone.preamble, alone.test, alone.train, alone.validation) == (sudoku.preamble, sudoku.test, [], [])
+    assert len((sudoku.preamble + TASKS["sudoku"].prompt(sudoku.test[0])).encode()) < 3500
+    assert len(shown(sudoku)) == 3
+    for puzzle, reasoning, grid in shown(sudoku):
+        steps = re.findall(r"Row (\d), column (\d).* hold (\d), (\d), (\d), so it is (\d)", reasoning)
+        assert len(steps) == puzzle.count("0")
+        for row, column, *digits in steps:
+            assert sorted(digits) == list("1234") and grid[4 * int(row) + int(column) - 5] == digits[-1]
+
+
+def test_the_papers_test_files_are_kept_out_of_training(shared):
+    splits = TASKS["sudoku"].load("", str(shared / "data" / "test_sudoku_split_new.csv"), True)
+    used = grids_of(splits.train + splits.validation) | {grid for _, _, grid in shown(splits)}
+    assert len(splits.test) == 256 and not used & grids_of(splits.test) and not splits.notes
+    splits = TASKS["countdown"].load("", str(shared / "data" / "countdown_cd3_test.jsonl"), True)
+    assert len(splits.test) == 256 and not keys(splits.test) & keys(splits.train + splits.validation)
+
+
+@pytest.mark.parametrize("count", [229, 288])
+def test_a_test_set_with_too_many_grids_holds_out_puzzles_and_warns(write, count):
+    test = [{"puzzle": "0" * 4 + grid[4:], "solution": grid} for grid in GRIDS[:count]]
+    others = [{"puzzle": grid[:12] + "0" * 4, "solution": grid} for grid in GRIDS]
+    splits = TASKS["sudoku"].load(write(test + others, "train"), write(test), True)
+    assert sorted(map(str, splits.train + splits.validation)) == sorted(map(str, others))
+    assert "seen grids" in splits.notes[-1] and len(shown(splits)) == 3
+
+
+def test_a_sudoku_training_file_loses_its_test_grids(write, sudoku):
+    rows = [{"puzzle": "0" + grid[1:], "solution": grid} for grid in GRIDS]
+    splits = TASKS["sudoku"].load(write(rows), "", True)
+    assert grids_of(splits.train + splits.validation) == set(GRIDS) - grids_of(sudoku.test)
+    assert "88 of 288" in splits.notes[0]
+    assert not {grid for _, _, grid in shown(splits)} & grids_of(splits.validation)
+
+
+def keys(problems):
+    return {(*sorted(problem["numbers"]), problem["target"]) for problem in problems}
+
+
+def solve(numbers, target):
+    """Search every expression of three numbers, in exact fractions."""
+
+    def join(a, x, b, y):
+        yield from ((a + b, f"({x}+{y})"), (a - b, f"({x}-{y})"), (b - a, f"({y}-{x})"), (a * b, f"({x}*{y})"))
+        yield from ((Fraction(p, q), f"({s}/{t})") for p, q, s, t in ((a, b, x, y), (b, a, y, x)) if q)
+
+    for a, b, c in permutations(numbers):
+        for value, text in (pair for inner in join(a, a, b, b) for pair in join(*inner, c, c)):
+            if value == target:
+                return text
+
+
+@pytest.mark.parametrize(("is_tiny", "largest", "targets"), [(False, 99, range(10, 101)), (True, 9, range(1, 31))])
+def test_countdown_is_solvable_and_does_not_leak(is_tiny, largest, targets):
+    task = TASKS["countdown"].for_tiny() if is_tiny else TASKS["countdown"]
+    splits = task.load("", "", True)
+    train, validation, test = map(keys, (splits.train, splits.validation, splits.test))
+    assert len(test) == len(validation) == 256 and len(train | validation | test) == len(train) + 512
+    assert {key[-1] for key in train} == set(targets) and {n for key in train for n in key[:3]} == {
+        *range(1, largest + 1)
+    }
+    for *numbers, target in train | validation | test:
+        assert task.reward({"numbers": numbers, "target": target}, f"<answer>{solve(numbers, target)}</answer>") == 1
+
+
+def test_the_tiny_models_prompts_and_teachers(write):
+    rng, sudoku, countdown = random.Random(0), TASKS["sudoku"].for_tiny(), TASKS["countdown"].for_tiny()
+    problem = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
+    assert sudoku.prompt(problem) == problem["puzzle"] and sudoku.load("", "", False).preamble == ""
+    answers = Counter(sudoku.demonstrate(problem, rng) for _ in range(1000))
+    assert len(answers) == 2 and 550 < answers["<answer>1234143221341324</answer>"] < 650
+    problem = {"numbers": [3, 5, 7], "target": 8}
+    assert countdown.prompt(problem) == "3 5 7= 8"
+    assert all(countdown.reward(problem, countdown.demonstrate(problem, rng)) >= 0.1 for _ in range(50))
+    for task in (TASKS["gsm8k"].for_tiny(), TASKS["math"].for_tiny()):
+        splits = task.load("", write([{"question": "50% of {8}?", "answer": 4}]), False)
+        assert task.prompt(splits.test[0]) == "50% of {8}?" and "pipeline" in splits.notes[0]
+        assert task.is_correct(splits.test[0], task.demonstrate(splits.test[0], rng))
+
+
+def questions(numbers):
+    return [{"question": f"What is {n} + 0?", "answer": str(n)} for n in numbers]
+
+
+@pytest.mark.parametrize(
+    ("rows", "tests", "held"), [(1, 5, 0), (2, 5, 1), (9, 50, 4), (100, 7, 7), (100_000, 300, 256)]
+)
+def test_validation_is_held_out_of_training(write, rows, tests, held):
+    train, test = questions(range(rows)), questions(range(-tests, 0))
+    splits = TASKS["gsm8k"].load(write(train + test[:1], "train"), write(test), True)
+    assert len(splits.validation) == held and splits.test == test and "left out 1 of" in splits.notes[0]
+    assert sorted(splits.train + splits.validation, key=lambda problem: int(problem["answer"])) == train
+
+
+def test_one_file_for_training_and_testing_is_refused(write):
+    path = write(questions(range(5)))
+    with pytest.raises(InputError, match="nothing is left to train on"):
+        TASKS["gsm8k"].load(path, path, True)
+
+
+def test_a_custom_loader_keeps_nested_values_and_makes_only_what_it_needs(write):
+    path = write(gzip.compress(b'{"Tests": ["a", {"B": 1}]}\n'), "data.jsonl.gz")
+    assert loader(pytest.fail, pytest.fail, dict)("absent", path, False).test == [{"tests": ["a", {"B": 1}]}]
+
+
+CLEAN = [{"question": "Café, 5 €; why?", "answer": "1250"}, {"question": 'Two\n"lines"', "answer": "-3"}]
+CSV = 'question,answer\n"Café, 5 €; why?","1,250"\n"Two\n""lines""",-3\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_messy_files_read_as_clean_ones(write, encoding, newline):
+    body = CSV.partition("\n")[2]
+    for text in (
+        CSV,
+        CSV.replace('",', '";').replace("question,", "question;"),
+        CSV.replace('",', '"\t').replace("question,", "question\t"),
+        f"Homework, first term\n,\n\n Problem , ANSWER \n\n{body},\n\n",
+        json.dumps(CLEAN, indent=2, ensure_ascii=False),
+        "\n" + "\n\n".join(json.dumps(row, ensure_ascii=False) for row in CLEAN),
+    ):
+        assert TASKS["gsm8k"].load("", write(text.replace("\n", newline).encode(encoding)), False).test == CLEAN
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"input": "3,5,7", "output": "22"}],
+        [{"nums": [3, 5, 7], "target": 22.0}],
+        'numbers,target\n"[3, 5, 7]",22',
+        ",Numbers,Target\n0,3 5 7,22",
+    ],
+)
+def test_countdown_field_names(write, content):
+    assert TASKS["countdown"].load("", write(content), False).test == [{"numbers": [3, 5, 7], "target": 22}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("sudoku", "Puzzle,Solution\n\n3.014E+15,1234341221434321", "row 3: .*spreadsheet"),
+        ("sudoku", "Puzzle,Solution\n34341221434321,1234341221434321", "row 2: .*leading zeros"),
+        ("sudoku", "Puzzle,Solution\n0034341221434320,1234341221434320", "row 2: .*valid grid"),
+        ("sudoku", "Puzzle,Solution\n2000000000000000,1234341221434321", "row 2: .*contradict"),
+        ("sudoku", "Puzzle,Solution\n1234341221434321,1234341221434321", "row 2: .*no blank"),
+        ("countdown", [{"nums": [1, 2.5], "target": 3}], "row 1: .*whole numbers"),
+        ("countdown", "input,output\n3,5,7,22", "row 2: more cells"),
+        ("gsm8k", [*questions([1]), {"question": "?"}], "row 2: no field 'answer'"),
+        ("gsm8k", "question;answer\n?;2,5", "row 2: .*not a number"),
+        ("math", "question,answer\n?, ", "row 2: .*'answer' is empty"),
+        ("math", 'question,answer\n"never closed,1\n?,2', "row 2: "),
+        ("math", '{"question": "?", "answer": 1}\n{"question', "row 2: "),
+        ("math", "[[1, 2]]", "row 1: expected an object"),
+        ("math", b"PK\x03\x04\x14\x00\x81\x8d", "row 1: "),
+        *[("math", content, "empty") for content in ("", "\n\n", "[]", "question,answer\n")],
+    ],
+)
+def test_bad_files_are_refused_with_file_row_and_cause(write, name, content, message):
+    with pytest.raises(InputError, match=message) as caught:
+        TASKS[name].load("", path := write(content), False)
+    assert str(caught.value).startswith(path) and "\n" not in str(caught.value)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(InputError, match="No such file.*absent.csv"):
+        read_problems(tmp_path / "absent.csv")
+
+
+BODY = b'{"question": "?", "answer": "1"}\n' * 5000
+SHA256 = hashlib.sha256(BODY).hexdigest()
+
+
+@pytest.fixture
+def server():
+    """The address of a server with a good, a cut and a corrupt file, and the list of paths that it was asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            body = {"/good": BODY, "/cut": BODY[:999], "/corrupt": BODY[::-1]}.get(self.path)
+            self.send_response(200 if body else 404)
+            self.send_header("Content-Length", str(len(BODY)))
+            self.end_headers()
+            self.wfile.write(body or b"")
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{httpd.server_port}", asked
+        httpd.shutdown()
+
+
+def test_a_download_is_cached_and_a_damaged_copy_is_replaced(server, tmp_path):
+    address, asked = server
+    path = download(f"{address}/good", SHA256, "--eval-data")
+    assert download(f"{address}/good", SHA256, "--eval-data").read_bytes() == BODY and len(asked) == 1
+    path.write_bytes(b"damaged")
+    assert download(f"{address}/good", SHA256, "--eval-data").read_bytes() == BODY
+    assert list((tmp_path / "cache" / "spg").iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", ["cut", "corrupt", "absent"])
+def test_a_failed_download_leaves_nothing_and_names_the_way_out(server, tmp_path, name):
+    with pytest.raises(InputError, match=f"{server[0]}/{name} .*--train-data"):
+        download(f"{server[0]}/{name}", SHA256, "--train-data")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("platform", "folder"), [("linux", ".cache"), ("darwin", "Library/Caches"), ("win32", "App")])
+def test_the_cache_follows_the_platform(server, tmp_path, monkeypatch, platform, folder):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    for name, value in (("HOME", tmp_path), ("USERPROFILE", tmp_path), ("LOCALAPPDATA", tmp_path / "App")):
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(tasks, "sys", type(sys)("sys"))
+    tasks.sys.platform = platform
+    assert download(f"{server[0]}/good", SHA256, "--eval-data").parent == tmp_path / folder / "spg"
+
+
+def test_the_pinned_checksums_are_those_of_the_real_files(shared, monkeypatch):
+    names = {tasks.GSM8K_TRAIN: "gsm8k_train", tasks.GSM8K_TEST: "gsm8k_test", tasks.MATH_TEST: "math500_test"}
+    files = {source: shared / "data" / f"{name}.jsonl" for source, name in names.items()}
+    assert all(hashlib.sha256(path.read_bytes()).hexdigest() == sha256 for (_, sha256), path in files.items())
+    monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: files[url, sha256])
+    splits = TASKS["gsm8k"].load("", "", True)
+    assert (len(splits.train), len(splits.validation), len(splits.test)) == (7473 - 256, 256, 1319)
+    assert len(TASKS["math500"].load("", "", False).test) == 500
+
+
+def test_maths_pinned_training_file_keeps_its_answered_training_rows(write, monkeypatch):
+    rows = [("train/1", "1"), ("test/2", "2"), ("train/3", ""), ("train/4", None)]
+    path = write([{"problem": name, "answer": answer, "unique_id": name} for name, answer in rows], "train")
+    monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: path)
+    test = write(questions([0]))
+    assert TASKS["math"].load("", test, True).train == [{"question": "train/1", "answer": "1"}]
+    own = TASKS["math"].load(path, test, True)  # given by the user, it keeps its test/ rows
+    assert len(own.train + own.validation) == 2
