@@ -1,0 +1,164 @@
+"""The toy's exact sums against brute force and the real sampler; then the lab, the candidates and both commands."""
+
+import math
+import sys
+from itertools import permutations
+from random import Random
+
+import pytest
+import torch
+
+import spg
+from examples import sandwich, toy
+from experiments import estimators, lab
+
+SMALL = ["--models", "2", "--rounds", "2", "--pretrain-steps", "2", "--gen-length", "4", "--block-length", "2"]
+
+
+def token_logp(model, shown, i, token):
+    return model(torch.tensor([shown]))[0, i].log_softmax(-1)[token].item()
+
+
+def test_the_likelihood_and_bounds_match_a_walk_through_every_order():
+    model, x = toy.Toy(3, 3, seed=0), [2, 0, 1]
+
+    def logp(order, i):
+        return token_logp(model, [x[j] if order.index(j) < order.index(i) else 3 for j in range(3)], i, x[i])
+
+    table, ids = torch.tensor([[logp(o, i) for i in range(3)] for o in permutations(range(3))]), torch.tensor([x])
+    assert toy.log_likelihood(model, ids).item() == pytest.approx(table.sum(1).exp().mean().log().item(), abs=1e-5)
+    assert toy.exact_elbo(model, ids).item() == pytest.approx(table.sum(1).mean().item(), abs=1e-5)
+    eubo = (1.5 * table).exp().mean(0).log().sum() / 1.5
+    assert toy.exact_eubo(model, ids, 1.5).item() == pytest.approx(eubo.item(), abs=1e-5)
+
+
+def test_the_two_token_case_by_hand():
+    lowered_elbo, lowered_eubo = (sandwich.push_down(bound) for bound in sandwich.BOUNDS.values())
+    start = [math.log(0.9 * 0.1), math.log((0.81 + 0.01) / 2), 2 / 1.5 * math.log((0.9**1.5 + 0.1**1.5) / 2)]
+    assert lowered_elbo[0].tolist() == pytest.approx(start)
+    assert (lowered_elbo[:, 0].diff() < 0).all() and (lowered_elbo[:, 1].diff() > 0).all()
+    assert (lowered_eubo[:, 2].diff() < 0).all() and (lowered_eubo[:, 1].diff() < 0).all()
+
+
+@pytest.mark.parametrize(
+    "L, V, steps, B, temperature, random_order",
+    [(4, 3, 4, 2, 1.0, False), (6, 2, 4, 3, 0.7, False), (4, 2, 2, 4, 1.3, True), (4, 2, 1, 2, 1.0, False)],
+)
+def test_the_enumerated_sampler_is_the_real_one(L, V, steps, B, temperature, random_order):
+    torch.manual_seed(0)
+    model, n = toy.Toy(L, V, seed=1, sharpness=1.5), 10_000
+    x = spg.generate(model, [[]] * n, L, steps, B, temperature, random_order=random_order)
+    counts = toy.rank(x, V).bincount(minlength=V**L)
+
+    def fits(random_order):
+        expected = n * toy.sampler_distribution(model, steps, B, temperature, random_order)
+        assert expected.sum().item() == pytest.approx(n)
+        return ((counts - expected).abs() < 4 * expected.sqrt() + 2).all()
+
+    assert fits(random_order)
+    assert steps == 1 or not fits(not random_order)  # So the test can tell two samplers apart.
+
+
+def test_the_exact_gradient_matches_finite_differences():
+    model, reward = toy.Toy(4, 2, seed=2).double(), torch.arange(16.0) % 3
+
+    def expected_reward():
+        return (toy.sampler_distribution(model, 2, 4, 0.9) * reward).sum()
+
+    direction = torch.randn(model.read.shape, generator=torch.Generator().manual_seed(0)).double()
+    slope, before = toy.gradient(expected_reward(), model)[: direction.numel()] @ direction.flatten(), expected_reward()
+    model.read.data += 1e-7 * direction
+    assert ((expected_reward() - before) / 1e-7).item() == pytest.approx(slope.item(), rel=1e-4)
+
+
+def test_judge_recovers_a_known_cosine_and_noise_from_few_samples():
+    mean, exact = torch.zeros(2, 5000)
+    mean[0], exact[:2] = 1, torch.tensor([3.0, 4.0])
+    samples = mean + 0.03 * torch.randn(8, 5000, generator=torch.Generator().manual_seed(0))
+    assert lab.judge(7 * samples, exact).tolist() == pytest.approx([0.6, 4.5, 0.6 / 5.5**0.5], rel=0.06)
+
+
+@pytest.fixture(scope="module")
+def case():
+    return lab.make_case(lab.Lab(gen_length=4, block_length=2, pretrain_steps=5), seed=0)
+
+
+def test_the_exact_loss_scores_1_even_without_negatives(case):
+    for advantage in (spg.group_advantages, lab.METHODS["no-negatives"]()[1]):
+        assert lab.measure([case], lab.Estimator.of(lab.exact_loss, advantage))[0, 0] == pytest.approx(1, abs=0.02)
+
+
+def test_the_best_omega_is_the_foot_of_the_parabola(case):
+    best = lab.mask_variance(case, [])[0].item()
+    left, foot, right, _ = lab.mask_variance(case, [best - 0.1, best, best + 0.1]).tolist()
+    assert foot < left == pytest.approx(right)
+
+
+def mean_score(loss, model, tokens, advantage=1.0, n=3000, **settings):
+    """What the loss puts in place of log pi, averaged over masks."""
+    batch = [spg.Completion([], tokens, advantage, i) for i in range(n)]
+    s = spg.Settings(gen_length=model.length, block_length=2, **settings)
+    return -loss(model, batch, spg.Update(s, 1, 0, n * len(tokens), n))[0].item() * len(tokens) / advantage
+
+
+def test_the_chosen_block_is_unbiased_for_the_blocks_elbos_with_a_short_last_block():
+    model = toy.Toy(4, 2, seed=3)
+    first = [([2, 2, 2, 2], 0, 1), ([1, 2, 2, 2], 1, 0), ([2, 2, 2, 2], 1, 0), ([2, 0, 2, 2], 0, 1)]  # its two orders
+    exact = sum(token_logp(model, *step) for step in first) / 2 + token_logp(model, [1, 0, 2, 2], 2, 1)
+    assert mean_score(estimators.chosen_block_loss, model, [1, 0, 1], light_masking=0) == pytest.approx(exact, rel=0.03)
+
+
+def test_half_chosen_block_is_half_spg():
+    losses = estimators.half_chosen_block_loss, estimators.chosen_block_loss, spg.spg_loss
+    half, chosen, paper = (mean_score(f, toy.Toy(4, 2, 3), [1, 0, 1, 1], -1.0, 20, light_masking=0) for f in losses)
+    assert half == pytest.approx((chosen + paper) / 2, rel=1e-5)
+
+
+def test_the_masking_chance_is_the_maskers():
+    masks = torch.tensor(spg.block_masks(Random(0), 8, 9000, 3, 0.15)).float()
+    assert torch.allclose(estimators.masking_chance(torch.tensor([8]), 12, 3, 0.15)[0, :8], masks.mean(0), atol=0.02)
+
+
+def test_own_chance_counts_each_token_once():
+    model = toy.Toy(4, 2, seed=3)
+    model.read.data.zero_()  # Every token now has probability 1/2.
+    assert mean_score(estimators.own_chance_loss, model, [1, 0, 1]) == pytest.approx(3 * math.log(0.5), rel=0.03)
+
+
+def test_the_lab_runs_every_estimator_and_does_without_matplotlib(monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    lab.main([*SMALL, "--plot", str(tmp_path / "lab.png")])
+    out = capsys.readouterr().out
+    assert all(f"\n{name} " in out for name in [*lab.ESTIMATORS, "the best omega"])
+    assert "pip install matplotlib" in out and not (tmp_path / "lab.png").exists()
+
+
+def test_both_commands_plot_and_the_lab_takes_a_users_loss(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "mine.py").write_text("from spg import spg_loss as same")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sandwich, "MODELS", 3)
+    lab.main([*SMALL, "--loss", "mine:same", "--plot", str(tmp_path / "lab.png")])
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert rows["mine:same"] == rows["spg"]
+    sandwich.main(["--plot", str(tmp_path / "new/sandwich.png")])
+    assert (tmp_path / "lab.png").exists() and (tmp_path / "new/sandwich.png").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--loss nowhere:f", "cannot be imported"),
+        ("--loss spg", "MODULE:FUNCTION"),
+        ("--loss math:pi", "not a function"),
+        ("--only ppo", "invalid choice"),
+        ("--models 1", "--models must be"),
+        ("--temperature 0", "--temperature must be"),
+        ("--block-length 3", "multiple of --block-length"),
+        ("--gen-length 40", "too large to enumerate"),
+    ],
+)
+def test_bad_flags_get_one_line(flags, message):
+    with pytest.raises(SystemExit, match=message) as stop:
+        lab.main(SMALL + flags.split())
+    assert "\n" not in str(stop.value)
