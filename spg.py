@@ -22,8 +22,6 @@ The paper gives no finite-sample estimators, so we follow its authors' code, exc
   - train on a bf16 base without dropout, not a 4-bit one, and pick the final weights on validation, not on the test.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import math
@@ -37,6 +35,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import count, islice
 from pathlib import Path
@@ -54,18 +53,17 @@ from tqdm import tqdm
 
 from tasks import TASKS, InputError, Problem, Splits, Task
 
+
 # ---- 1. Settings. Each field is a flag. The defaults are the paper's; a task or the tiny model may override them. ----
-
-
-def flag(group: str, default: Any, help: str, least: float | None = None) -> Any:
-    return field(default=default, metadata={"group": group, "help": help, "least": least})
+def flag(group: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
+    return field(default=default, metadata={"group": group, "help": help, "range": (least, most)})
 
 
 @dataclass
 class Settings:
     model: str = flag("model", "", "Hub id or folder (default: LLaDA-8B-Instruct with CUDA, else the tiny model)")
     tiny: bool = flag("model", False, "train a tiny model from scratch, on the CPU")
-    warm_steps: int = flag("model", 0, "supervised steps that stand in for the tiny model's pretraining", least=0)
+    warm_steps: int = flag("model", 0, "supervised steps that stand in for the tiny model's pretraining")
     adapter: str = flag("model", "", "folder of LoRA weights to start from, in PEFT's format")
     lora_rank: int = flag("model", 128, "rank of a new adapter", least=1)
     lora_alpha: int = flag("model", 64, "a new adapter is scaled by alpha / rank", least=1)
@@ -74,16 +72,17 @@ class Settings:
     group_size: int = flag("method", 6, "g: completions per prompt, which are compared with each other", least=2)
     updates: int = flag("method", 4, "mu: optimiser steps per round", least=1)
     copies: int = flag("method", 2, "m: masked copies per completion and update", least=1)
-    beta: float = flag("method", 1.5, "the EUBO's exponent")
-    omega: float = flag("method", 0.5, "the EUBO's share in a bad completion's score; the rest is ELBO")
-    light_masking: float = flag("method", 0.15, "chance of masking each token of the prompt and of earlier blocks")
-    lr: float = flag("method", 3e-6, "AdamW's learning rate", least=0)
-    lr_half_life: int = flag("method", 0, "rounds in which the learning rate halves; 0 keeps it constant", least=0)
+    beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6)
+    omega: float = flag("method", 0.5, "the EUBO's share in a bad completion's score; the rest is ELBO", most=1)
+    light_masking: float = flag("method", 0.15, "chance of masking each prompt or earlier-block token", most=1)
+    lr: float = flag("method", 3e-6, "AdamW's learning rate")
+    lr_half_life: int = flag("method", 0, "rounds in which the learning rate halves; 0 keeps it constant")
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled down to this", least=1e-9)
     gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1)
     block_length: int = flag("sampler", 32, "B: tokens per block", least=1)
-    denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2", least=0)
-    temperature: float = flag("sampler", 0.9, "for rollouts; evaluation uses 0", least=0)
+    denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2")
+    eval_steps: int = flag("sampler", 0, "the same for evaluation; 0 means as many as --denoise-steps")
+    temperature: float = flag("sampler", 0.9, "for rollouts; evaluation uses 0")
     random_order: bool = flag("sampler", False, "reveal a block's tokens in random order, not the surest first")
     cache: bool = flag("sampler", False, "much faster, approximate rollouts; evaluation stays exact")
     batch_tokens: int = flag("memory", 8192, "tokens per backward pass", least=1)
@@ -92,7 +91,7 @@ class Settings:
     train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the task's training set")
     eval_data: str = flag("run", "", "the same, in place of its test set")
     eval_only: bool = flag("run", False, "test without training")
-    eval_every: int = flag("run", 25, "rounds between validations; 0 means only after the last", least=0)
+    eval_every: int = flag("run", 25, "rounds between validations; 0 means only after the last")
     save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
     out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
     resume: bool = flag("run", False, "go on from the checkpoint in --out")
@@ -100,8 +99,6 @@ class Settings:
 
 
 # ---- 2. The maskers. Both bounds ask how well the model restores a masked copy of x. Which tokens should we mask? ----
-
-
 def random_masks(rng: Random, length: int, m: int, block_length: int, light: float) -> list[list[bool]]:
     """Mask as pretraining does: any number of tokens, anywhere. Returns is_masked (m, length)."""
     subsets = [set(rng.sample(range(length), rng.randint(1, length))) for _ in range(m)]
@@ -132,8 +129,6 @@ def block_masks(rng: Random, length: int, m: int, block_length: int, light: floa
 # ---- 3. The bounds. p_i is the model's probability of the true token i, and M_i is 1 where that token is masked. ----
 # The weight w is 1 / (share of tokens masked). Every masked valid token is scored, whichever block it is in.
 # Both functions give a figure per token: logp, is_masked (m, n, L), is_valid (n, L) -> (n,).
-
-
 def elbo(logp: Tensor, is_masked: Tensor, is_valid: Tensor) -> Tensor:
     """The lower bound (Eq. 2): ELBO = sum_i E[ w M_i log p_i ]. Per token, that is the mean masked log p."""
     is_scored = is_masked & is_valid
@@ -157,8 +152,6 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
 
 # ---- 4. The loss. We want to raise sum_j A_j log pi(x_j) (Eq. 4), where the advantage A says how good x_j is. ----
-
-
 def group_advantages(rewards: Tensor) -> Tensor:
     """A = reward - the mean reward of the g completions of the same prompt. (prompts, g) -> (prompts, g)."""
     shifted = rewards - rewards[:, :1]  # Equal rewards now give exactly 0, whatever the rounding.
@@ -193,7 +186,7 @@ class Update:
     """What a loss is told about the optimiser step that its micro-batch belongs to."""
 
     settings: Settings
-    round: int  # from 1; the tiny model's warm start counts up to 0
+    round: int  # from 1
     number: int  # within the round, from 0
     total_tokens: int  # both totals are over all micro-batches and ranks
     total_completions: int
@@ -249,19 +242,6 @@ def spg_loss(model: Model, batch: list[Completion], update: Update, masker: Call
 
 
 # ---- 5. The sampler. Write blocks left to right; within one, guess every masked token and keep the best guesses. ----
-
-
-@dataclass
-class Cache:
-    """The block cache (arXiv 2505.22618): a block's first step stores all keys and values, its others run it alone.
-
-    This is an approximation, since attention looks both ways: the stored entries go stale as the block fills.
-    """
-
-    block: slice
-    layers: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-
 def draw(logits: Tensor, temperature: float, uniform: Tensor, mask_id: int) -> tuple[Tensor, Tensor]:
     """Draw tokens from softmax(logits / temperature). logits (n, k, V), uniform (n, k) -> tokens, their logp (n, k)."""
     logp = logits.float().log_softmax(-1)  # Sampling in bf16 would starve rare tokens.
@@ -276,17 +256,14 @@ def draw(logits: Tensor, temperature: float, uniform: Tensor, mask_id: int) -> t
 
 @torch.no_grad()
 def generate(
-    model: Model,
-    prompts: list[list[int]],
-    gen_length: int = 256,
-    denoise_steps: int = 128,
-    block_length: int = 32,
-    temperature: float = 0.0,
-    cache: bool = False,
-    random_order: bool = False,
-    seeds: list[int] | None = None,
-) -> Tensor:
-    """Complete the prompts. -> (n, L). Given `seeds`, one per row, a row's draws do not depend on its batch."""
+    model: Model, prompts: list[list[int]], gen_length: int = 256, denoise_steps: int = 128, block_length: int = 32,
+    temperature: float = 0.0, cache: bool = False, random_order: bool = False, seeds: list[int] | None = None,
+) -> Tensor:  # fmt: skip
+    """Complete the prompts. -> (n, L). Given `seeds`, one per row, a row's draws do not depend on its batch.
+
+    With `cache` (arXiv 2505.22618), a block's first step stores every layer's keys and values, and its other steps run
+    the block alone. That is an approximation: attention looks both ways, so the store goes stale as the block fills.
+    """
     B, blocks = block_length, gen_length // block_length
     if gen_length % B:
         raise InputError(f"gen_length {gen_length} must be a multiple of block_length {B}")
@@ -300,10 +277,10 @@ def generate(
         x, x_real, x_noise = ids[is_open], is_real[is_open], noise[is_open]
         rows = torch.arange(len(x), device=x.device)[:, None]
         todo = torch.arange(start, start + B, device=x.device).expand(len(x), B)  # each row's k masked positions
-        reuse = [Cache(slice(start, start + B))] if cache else []
+        store = [{"block": slice(start, start + B)}] if cache else []
         for step in range(steps):
             for_token, for_order = x_noise[rows, step, todo - first].unbind(-1)  # (n, k) each
-            logits = model(x, x_real, (rows, todo), *reuse)  # (n, k, V)
+            logits = model(x, x_real, (rows, todo), *store)  # (n, k, V)
             tokens, confidence = draw(logits, temperature, for_token, model.mask_id)
             order = (for_order if random_order else confidence).argsort(dim=-1, descending=True, stable=True)
             tokens, todo = tokens.gather(1, order), todo.gather(1, order)
@@ -320,24 +297,17 @@ def generate(
 
 
 # ---- 6. The loop (Algorithm 1): roll out, compare, update. ----
-# Under torchrun each GPU runs one process, a rank, which takes a share of the prompts. Alone, there is one rank.
-
-
-def my_share(items: list) -> list:
-    return items[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else items
+# Under torchrun each GPU runs one process, a rank, which takes every RANKS-th prompt. Alone, there is one rank.
+RANK, RANKS = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
+progress = partial(tqdm, disable=RANK > 0, mininterval=0.1 if os.isatty(2) else 30, maxinterval=30)  # sparse in a log
 
 
 def gather(items: list) -> list:
     """Join all ranks' lists, and give each rank the result."""
-    parts = [items] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if dist.is_initialized():
+    parts = [items] * RANKS
+    if RANKS > 1:
         dist.all_gather_object(parts, items)
     return [item for part in parts for item in part]
-
-
-def progress(items: Any, label: str, **options: Any) -> tqdm:
-    pause = 0.1 if sys.stderr.isatty() else 30  # Keep log files short.
-    return tqdm(items, label, disable=not my_share([0]), mininterval=pause, maxinterval=pause, **options)
 
 
 def micro_batches(lengths: list[int], budget: int) -> list[list[int]]:
@@ -360,6 +330,8 @@ class Trainer:
     advantage: Callable[[Tensor], Tensor] = group_advantages
 
     def __post_init__(self) -> None:
+        steps = self.settings.denoise_steps or self.settings.gen_length // 2
+        self.settings = replace(self.settings, denoise_steps=steps, eval_steps=self.settings.eval_steps or steps)
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(self.weights.values(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
 
@@ -377,9 +349,10 @@ class Trainer:
     def complete(self, prompts: list[list[int]], seeds: list[int], greedy: bool) -> Iterator[tuple[int, list, str]]:
         """Run the sampler in batches. Yields each prompt's index, its completion's valid tokens and their text."""
         s, eos = self.settings, self.model.eos_id
-        sampler = (s.gen_length, s.denoise_steps, s.block_length, *((0, False) if greedy else (s.temperature, s.cache)))
+        steps, temperature = (s.eval_steps, 0) if greedy else (s.denoise_steps, s.temperature)
+        sampler = (s.gen_length, steps, s.block_length, temperature, s.cache and not greedy, s.random_order)
         for rows in micro_batches([len(p) + s.gen_length for p in prompts], s.rollout_tokens):
-            ids = generate(self.model, [prompts[i] for i in rows], *sampler, s.random_order, [seeds[i] for i in rows])
+            ids = generate(self.model, [prompts[i] for i in rows], *sampler, [seeds[i] for i in rows])
             for i, tokens in zip(rows, ids.tolist()):
                 end = (tokens + [eos]).index(eos)
                 yield i, tokens[: end + 1], self.tokenizer.decode(tokens[:end]).split("<|eot_id|>")[0]
@@ -387,7 +360,7 @@ class Trainer:
     def run_round(self, problems: list[Problem], round: int) -> dict[str, Any]:
         """Sample g completions of each problem, reward them, and take mu steps on that one batch. Returns metrics."""
         s, g, began = self.settings, self.settings.group_size, time.perf_counter()
-        encoded = {i: self.encode(self.task.prompt(p)) for i, p in my_share(list(enumerate(problems)))}
+        encoded = {i: self.encode(self.task.prompt(p)) for i, p in list(enumerate(problems))[RANK::RANKS]}
         indices = [i * g + j for i in encoded for j in range(g)]  # A rank owns whole groups.
         prompts = [encoded[index // g] for index in indices]
         seeds = [zlib.crc32(f"rollout {s.seed} {round} {index}".encode()) for index in indices]
@@ -397,56 +370,52 @@ class Trainer:
         batch = [Completion(prompts[i], tokens, advantages[i], indices[i]) for i, tokens, _ in samples]
         lr = s.lr * 0.5 ** ((round - 1) / (s.lr_half_life or math.inf))
         steps = [self.update(batch, round, number, lr) for number in range(s.updates)]
-        metrics = {"round": round, "reward": fmean(gather(rewards))}
-        for name in dict.fromkeys(["grad_norm", "elbo", "eubo", *steps[0]]):
-            values = [step[name] for step in steps if math.isfinite(step.get(name, math.nan))]
-            metrics[name] = fmean(values) if values else None  # type: ignore[assignment]
-        return metrics | {
-            "completion_length": fmean(gather([len(c.tokens) for c in batch])),
-            "no_signal": fmean(gather([len(set(rewards[i : i + g])) == 1 for i in range(0, len(rewards), g)])),
-            "skipped_updates": sum(not math.isfinite(step["grad_norm"]) for step in steps),
-            "seconds": time.perf_counter() - began,
-        }
+        figures: dict[str, list] = {"reward": gather(rewards), "grad_norm": [], "elbo": [], "eubo": []}
+        for name, values in (entry for step in steps for entry in step):
+            figures.setdefault(name, []).extend(values)
+        figures["completion_length"] = gather([len(c.tokens) for c in batch])
+        figures["no_signal"] = gather([len(set(rewards[i : i + g])) == 1 for i in range(0, len(rewards), g)])
+        means = {k: fmean(v) if v and all(map(math.isfinite, v)) else None for k, v in figures.items()}
+        skipped = sum(not math.isfinite(norm) for norm in figures["grad_norm"])
+        return {"round": round, **means, "skipped_updates": skipped, "seconds": time.perf_counter() - began}
 
-    def update(self, batch: list[Completion], round: int, number: int, lr: float) -> dict[str, float]:
+    def update(self, batch: list[Completion], round: int, number: int, lr: float) -> list[tuple[str, list[float]]]:
         """Take one optimiser step on fresh masks, adding up gradients over micro-batches and ranks. Returns figures."""
         s, lengths = self.settings, gather([len(c.tokens) for c in batch])
-        update, logged = Update(s, round, number, sum(lengths), len(lengths)), []
+        update, total, logged = Update(s, round, number, sum(lengths), len(lengths)), 0.0, []
         for p in self.weights.values():
             p.grad = torch.zeros_like(p)  # A rank with nothing to learn from still takes part in the sum.
         for rows in micro_batches([s.copies * (len(c.prompt) + s.gen_length) for c in batch], s.batch_tokens):
             loss, figures = self.loss(self.model, [batch[i] for i in rows], update)
             if loss.requires_grad:
                 loss.backward()
-            logged.append({"loss": [loss.item()]} | {name: values.tolist() for name, values in figures.items()})
-        if dist.is_initialized():
-            for p in self.weights.values():
-                dist.all_reduce(p.grad)
-        logged = gather(logged)
+            total += loss.item()
+            logged += [(name, values.tolist()) for name, values in figures.items()]
+        for p in self.weights.values() if RANKS > 1 else ():
+            dist.all_reduce(p.grad)
         norm = nn.utils.clip_grad_norm_(self.weights.values(), s.max_grad_norm).item()
-        if not all(math.isfinite(part.pop("loss")[0]) for part in logged):
-            norm = math.nan
+        norm = norm if math.isfinite(sum(gather([total]))) else math.nan
         if 0 < norm < math.inf:  # No step on an overflow, nor on no signal, when momentum alone would move the weights.
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
-        names = sorted({name for part in logged for name in part})
-        return {"grad_norm": norm} | {k: sum(v := [x for p in logged for x in p.get(k, [])]) / len(v) for k in names}
+        return [("grad_norm", [norm]), *gather(logged)]
 
     def evaluate(self, problems: list[Problem], label: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """Answer each problem once, at temperature 0. Returns the score and the answers. A too long prompt is wrong."""
-        mine = [i for i in my_share(list(range(len(problems)))) if self.fits(problems[i])]
+        mine = [i for i in range(RANK, len(problems), RANKS) if self.fits(problems[i])]
         prompts, done = [self.encode(self.task.prompt(problems[i])) for i in mine], []
         for k, _, text in progress(self.complete(prompts, mine, greedy=True), label, total=len(mine), leave=False):
             problem = problems[mine[k]]
-            done.append((mine[k], (text, self.task.is_correct(problem, text), self.task.checked_reward(problem, text))))
+            done.append((mine[k], (text, self.task.checked_reward(problem, text), self.task.is_correct(problem, text))))
         graded = dict(gather(done))
-        texts, verdicts, rewards = map(list, zip(*(graded.get(i, ("", False, 0.0)) for i in range(len(problems)))))
+        texts, rewards, verdicts = map(list, zip(*(graded.get(i, ("", 0.0, False)) for i in range(len(problems)))))
         score = self.task.score(problems, texts, verdicts)
         answers = [{"problem": p, "completion": t, "correct": bool(v)} for p, t, v in zip(problems, texts, verdicts)]
         return score | {"reward": fmean(rewards), "too_long": len(problems) - len(graded)}, answers
 
 
-# ---- 7. LLaDA: a Llama whose attention looks both ways. Names follow its checkpoints, whose own code we never run. ----
+# ---- 7. LLaDA: a Llama whose attention looks both ways. Names follow its checkpoints, whose code we never run. ----
+PEFT_PREFIX = "base_model.model.model.transformer."  # what an adapter's file puts before those names
 
 
 class Block(nn.Module):
@@ -457,15 +426,14 @@ class Block(nn.Module):
         self.ff_proj, self.up_proj = (nn.Linear(width, hidden, bias=False) for _ in range(2))
         self.ff_out = nn.Linear(hidden, width, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, is_real: Tensor, at: Any, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, is_real: Tensor, at: Any, cache: dict | None) -> Tensor:
         h = self.attn_norm(x)
         q, k, v = (f(h).unflatten(-1, (self.heads, -1)) for f in (self.q_proj, self.k_proj, self.v_proj))
         q, k = (torch.addcmul(y * cos, y.roll(y.shape[-1] // 2, -1), sin).to(x.dtype) for y in (q, k))  # rotary
         q, k, v = (y.transpose(1, 2) for y in (q, k, v))  # (n, H, T, D / H)
-        if cache and self in cache.layers:
-            cache.layers[self][0][:, :, cache.block], cache.layers[self][1][:, :, cache.block] = k, v
-        if cache:
-            k, v = cache.layers.setdefault(self, (k, v))
+        if cache and self in cache:
+            cache[self][0][:, :, cache["block"]], cache[self][1][:, :, cache["block"]] = k, v
+        k, v = cache.setdefault(self, (k, v)) if cache else (k, v)
         h = F.scaled_dot_product_attention(q, k, v, is_real[:, None, None]).transpose(1, 2).flatten(2)
         x = x[at] + self.attn_out(h[at])
         h = self.ff_norm(x)
@@ -482,12 +450,13 @@ class Network(nn.Module):
         self.blocks = nn.ModuleList(Block(D, H, config["mlp_hidden_size"], eps) for _ in range(config["n_layers"]))
         self.ln_f, self.ff_out = nn.RMSNorm(D, eps), nn.Linear(D, V, bias=False)
 
-    def forward(self, ids: Tensor, is_real: Tensor | None = None, at: Any = ..., cache: Cache | None = None) -> Tensor:
-        """ids (n, T) -> logits (n, T, V). is_real is False on padding. at = (rows, columns) asks for logits[at] only."""
+    def forward(self, ids: Tensor, is_real: Tensor | None = None, at: Any = ..., cache: dict | None = None) -> Tensor:
+        """ids (n, T) -> logits (n, T, V). is_real is False on padding. at = (rows, columns) gives just logits[at]."""
         is_real = torch.ones_like(ids, dtype=torch.bool) if is_real is None else is_real
         positions = torch.arange(-ids.shape[1], 0, device=ids.device)  # From the right: padding then shifts nothing.
-        if cache and cache.layers:
-            ids, positions, at = ids[:, cache.block], positions[cache.block], (at[0], at[1] - cache.block.start)
+        if cache and self.blocks[0] in cache:  # The store is full, so only the block's own tokens run.
+            span = cache["block"]
+            ids, positions, at = ids[:, span], positions[span], (at[0], at[1] - span.start)
         x = self.wte(ids) if self.wpe is None else self.wte(ids) + self.wpe(positions % self.context)
         # The angles are made afresh in float32: a stored table would be cast to bf16, and be off by whole radians.
         frequencies = self.theta ** -(torch.arange(0, self.head_width, 2, device=ids.device) / self.head_width)
@@ -501,14 +470,11 @@ class Network(nn.Module):
 
 
 def check_fit(source: str, found: dict[str, Any], wanted: dict[str, Any]) -> None:
-    """Refuse the first difference between what a file holds (settings, or the shapes of tensors) and what we need."""
+    """Refuse the first setting, or tensor's shape, in which a file differs from what is wanted."""
     for key in wanted | found:
-        if (has := found.get(key, "missing")) != (needs := wanted.get(key, "absent")):
+        has, needs = (getattr(side.get(key), "shape", side.get(key, "absent")) for side in (found, wanted))
+        if has != needs:
             raise InputError(f"{source} does not fit: its {key} is {has}, but should be {needs}")
-
-
-def shapes(tensors: dict[str, Any]) -> dict[str, tuple]:
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 @contextmanager
@@ -528,7 +494,7 @@ def load_llada(name: str | Path, device: Any = "cpu", dtype: torch.dtype = torch
     with reading(source := f"--model {name}"):
         folder = Path(name if Path(name).is_dir() else snapshot_download(str(name), allow_patterns="*.json"))
         config = json.loads((folder / "config.json").read_bytes())
-        wanted = {"model_type": "llada", "block_type": "llama", "layer_norm_type": "rms", "activation_type": "silu"}
+        wanted: dict = dict(model_type="llada", block_type="llama", layer_norm_type="rms", activation_type="silu")
         wanted |= dict(rope=True, alibi=False, scale_logits=False, input_emb_norm=False, weight_tying=False)
         wanted |= dict(include_bias=False, include_qkv_bias=False, attention_layer_norm=False, clip_qkv=None)
         check_fit(source, {key: config.get(key) for key in wanted}, wanted)
@@ -544,35 +510,26 @@ def load_llada(name: str | Path, device: Any = "cpu", dtype: torch.dtype = torch
         for shard in sorted(set(shards)):
             for key, tensor in safetensors.torch.load_file(folder / shard).items():
                 tensors[key.removeprefix("model.transformer.")] = tensor.to(device, dtype)
-        check_fit(source, shapes(tensors), shapes(model.state_dict()))
+        check_fit(source, tensors, model.state_dict())
         model.load_state_dict(tensors, assign=True)
         return model.requires_grad_(False), PreTrainedTokenizerFast.from_pretrained(folder)
 
 
-class LoRA(nn.Module):
-    """W x + (alpha / rank) B A x, with W frozen. A and B stay in float32: steps of 3e-6 would vanish in bf16."""
-
-    def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
-        super().__init__()
-        self.base, self.scale = base, alpha / rank
-        self.lora_A = nn.Linear(base.in_features, rank, bias=False).to(base.weight.device)
-        self.lora_B = nn.Linear(rank, base.out_features, bias=False).to(base.weight.device)
-        nn.init.zeros_(self.lora_B.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        A, B = self.lora_A.weight.to(x.dtype), self.lora_B.weight.to(x.dtype)
-        return self.base(x).add_(F.linear(F.linear(x, A), B), alpha=self.scale)
-
-
-PEFT_PREFIX = "base_model.model.model.transformer."
-
-
 def add_lora(model: Model, rank: int, alpha: float, targets: Any = ("q_proj", "k_proj", "v_proj", "up_proj")) -> None:
-    """Wrap the linear layers that `targets` picks: as in PEFT, it lists the ends of their names, or is a pattern."""
+    """Turn frozen layers W x into W x + (alpha / rank) B A x. As in PEFT, `targets` lists names or is a pattern."""
+
+    def add_update(layer: Any, inputs: tuple[Tensor], y: Tensor) -> Tensor:
+        A, B = layer.lora_A.weight.to(y.dtype), layer.lora_B.weight.to(y.dtype)
+        return y.add_(F.linear(F.linear(inputs[0], A), B), alpha=alpha / rank)
+
     pattern = targets if isinstance(targets, str) else rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear) and re.fullmatch(pattern, f"model.transformer.{name}"):
-            model.set_submodule(name, LoRA(layer, rank, alpha))
+            # A and B are kept in float32, since steps of 3e-6 would vanish in bf16.
+            layer.lora_A = nn.Linear(layer.in_features, rank, bias=False).to(layer.weight.device)
+            layer.lora_B = nn.Linear(rank, layer.out_features, bias=False).to(layer.weight.device)
+            nn.init.zeros_(layer.lora_B.weight)
+            layer.register_forward_hook(add_update)
     model.lora = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": targets}
 
 
@@ -583,21 +540,17 @@ def load_adapter(model: Model, folder: str | Path) -> None:
         check_fit(source, {key: config.get(key) or False for key in plain}, plain)
         add_lora(model, config["r"], config["lora_alpha"], config["target_modules"])
         tensors = safetensors.torch.load_file(Path(folder, "adapter_model.safetensors"))
-        tensors = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in tensors.items()}
-        check_fit(source, shapes(tensors), shapes({k: p for k, p in model.named_parameters() if p.requires_grad}))
-        model.load_state_dict(tensors, strict=False)
+        check_fit(source, tensors, {PEFT_PREFIX + k: p for k, p in model.named_parameters() if p.requires_grad})
+        model.load_state_dict({k.removeprefix(PEFT_PREFIX): t for k, t in tensors.items()}, strict=False)
 
 
-# ---- 8. The tiny model: the same network, small enough to train in full on a CPU. ----
-
-
-TINY_DEFAULTS = dict(tiny=True, warm_steps=300, rounds=200, updates=1, lr=1e-3, max_grad_norm=1.0, light_masking=0.0)
-TINY_DEFAULTS |= dict(gen_length=8, block_length=4, temperature=1.0, eval_every=0, save_every=50)
+# ---- 8. The tiny model: the same network, small enough to train in full on a CPU. A task may override these. ----
+TINY_DEFAULTS = dict(tiny=True, warm_steps=20, rounds=5, prompts=8, updates=1, lr=5e-4, max_grad_norm=1.0, beta=1.0)
+TINY_DEFAULTS |= dict(gen_length=8, block_length=4, temperature=1.0, light_masking=0.0, lr_half_life=40, eval_every=0)
 
 
 class TinyTokenizer:
-    chat_template = None
-    vocabulary = ["?", "<mask>", "<eos>", "<answer>", "</answer>", *map(chr, range(32, 127))]
+    chat_template, vocabulary = None, ["?", "<mask>", "<eos>", "<answer>", "</answer>", *map(chr, range(32, 127))]
     ids = {token: i for i, token in enumerate(vocabulary)}
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -609,304 +562,255 @@ class TinyTokenizer:
 
 def tiny_model() -> Network:
     """Unlike LLaDA it also learns a table of positions: on a grid, where a token stands is most of what it means."""
-    config = dict(d_model=64, n_heads=4, n_layers=3, mlp_hidden_size=128, rms_norm_eps=1e-5, rope_theta=1e4)
-    config |= dict(embedding_size=len(TinyTokenizer.vocabulary), mask_token_id=1, eos_token_id=2)
-    return Network(config | {"max_sequence_length": 4096}, learn_positions=True)
+    config = dict(d_model=64, n_heads=4, n_layers=3, mlp_hidden_size=128, rms_norm_eps=1e-5, rope_theta=100)
+    config |= dict(embedding_size=100, mask_token_id=1, eos_token_id=2, max_sequence_length=4096)
+    model = Network(config, learn_positions=True)
+    for name, p in model.named_parameters():  # It learns much faster when what feeds the residual stream starts small.
+        p.data *= 0.05 if re.search(r"wte|wpe|\d\.\w+_out", name) else 1
+    return model
 
 
 def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
-    """Stand in for pretraining: imitate the task's flawed demonstrations. That is SPG with every advantage at 1."""
+    """Stand in for pretraining: imitate the task's demonstrations. That is the ELBO with every advantage at 1."""
     task, s, rng = trainer.task, trainer.settings, Random(f"warm start {trainer.settings.seed}")
-    student = Trainer(task, trainer.model, trainer.tokenizer, replace(s, copies=1, max_grad_norm=1, light_masking=0))
+    if task.demonstrate is None:
+        raise InputError(f"{task.name} has no demonstrations for a warm start: pass --warm-steps 0, or --model")
+    plain = Settings(gen_length=s.gen_length, copies=1, light_masking=0, max_grad_norm=1, seed=s.seed)
+    student = Trainer(task, trainer.model, trainer.tokenizer, plain, partial(spg_loss, masker=random_masks))
     for step in (bar := progress(range(s.warm_steps), "warm start")):
         batch = []
-        for index, problem in enumerate(rng.choices(problems, k=32)):
+        for index, problem in enumerate(rng.choices(problems, k=16)):
             tokens = student.encode(task.demonstrate(problem, rng)) + [student.model.eos_id] * s.gen_length
             batch.append(Completion(student.encode(task.prompt(problem)), tokens[: s.gen_length], 1.0, index))
-        lr = 3e-3 * min((step + 1) / 20, 1, 4 * (1 - step / s.warm_steps))  # up, level, and down over the last quarter
-        bar.set_postfix(elbo=student.update(my_share(batch), step + 1 - s.warm_steps, 0, lr)["elbo"], refresh=False)
+        lr = 1.5e-3 * min((step + 1) / 20, 1, 4 * (1 - step / s.warm_steps))  # up, level, down over the last quarter
+        bar.set_postfix(elbo=fmean(dict(student.update(batch[RANK::RANKS], 0, step, lr))["elbo"]), refresh=False)
 
 
-# ---- 9. A run: flags, files and reports. ----
-
-FORMAT = "1"  # of checkpoint.safetensors
-# --resume lets these settings change. The data files may move, since it is their contents that are compared.
-MAY_CHANGE = "rounds resume out save_every batch_tokens rollout_tokens keep_activations train_data eval_data".split()
-
-
+# ---- 9. A run: flags, files and reports. Only rank 0 speaks and writes. ----
 def say(text: str) -> None:
-    if my_share([0]):  # Only the first rank speaks and writes.
-        tqdm.write(text.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"))
-        sys.stdout.flush()
+    if RANK == 0:
+        with tqdm.external_write_mode():  # A model may write characters that the terminal lacks.
+            print(text.encode(code := sys.stdout.encoding or "utf-8", "replace").decode(code), flush=True)
 
 
 def write(path: Path, data: bytes | list[dict]) -> None:
     """Write bytes, or rows as JSON lines. A crash leaves the old file or the new one, and never half of either."""
-    if my_share([0]):
+    if RANK == 0:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial := path.with_suffix(".partial"), "wb") as file:
-                file.write(data if isinstance(data, bytes) else "".join(json.dumps(r) + "\n" for r in data).encode())
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        except OSError as error:
-            partial.unlink(missing_ok=True)
-            raise InputError(f"cannot write {path}: {error.strerror}; the last checkpoint is unharmed") from error
+        with open(draft := path.with_name("draft.tmp"), "wb") as file:
+            file.write(data if isinstance(data, bytes) else "".join(json.dumps(row) + "\n" for row in data).encode())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
 
 
-@dataclass
+def checksum(*parts: Any) -> str:
+    return str([zlib.crc32(safetensors.torch.save(p) if isinstance(p, dict) else ascii(p).encode()) for p in parts])
+
+
 class Run:
-    """All that --resume needs, with the trainer's weights. Each round seeds itself, so there is no random state."""
+    """A run's folder and history. Rounds seed themselves and are saved whole, so there is no random state to keep."""
 
-    identity: dict[str, Any]  # the settings and data that must not change
-    before: dict[str, Any] | None = None  # the test score before training, with a sample answer
-    rows: list[dict[str, Any]] = field(default_factory=list)  # of metrics.jsonl
-    best_round: int = 0
-    best: dict[str, Tensor] = field(default_factory=dict)  # the weights after that round
+    # --resume lets these change. Data files may move, since it is their contents that are compared.
+    FREE = ("rounds", "resume", "out", "save_every", "batch_tokens", "rollout_tokens", "train_data", "eval_data")
 
-    @staticmethod
-    def checksum(state: str, tensors: dict[str, Tensor]) -> str:
-        sums = {name: zlib.crc32(t.cpu().flatten().view(torch.uint8).numpy().data) for name, t in tensors.items()}
-        return str(zlib.crc32(repr((state, sorted(sums.items()))).encode()))
+    def __init__(self, s: Settings, task: Task, data: Splits) -> None:
+        self.folder, self.path = Path(s.out), Path(s.out, "checkpoint.safetensors")
+        identity = {dashed(k): v for k, v in asdict(s).items() if k not in (*self.FREE, "keep_activations")}
+        identity |= {"--task": task.name, "checksum of the data": checksum(data.train, data.validation, data.test)}
+        self.state: dict[str, Any] = {"identity": identity, "before": None, "best_round": 0, "metrics": []}
+        self.tensors: dict[str, Tensor] = {}  # named kind/weight, for the kinds: now, best, and Adam's three
+        if s.resume:
+            with reading(source := f"--resume: the checkpoint {self.path}"):
+                header = safetensors.safe_open(self.path, "pt").metadata()
+                check_fit(source, {"format_version": header["format_version"]}, {"format_version": "1"})
+                self.tensors = safetensors.torch.load(self.path.read_bytes())
+                if checksum(header["state"], self.tensors) != header["checksum"]:
+                    raise InputError(f"{source} is damaged: its checksum is wrong")
+            self.state = json.loads(header["state"])
+            check_fit("--resume: this command", identity, self.state["identity"])
+            if s.rounds < (done := len(self.state["metrics"])) + (not self.state["best_round"]):
+                raise InputError(f"--rounds must be above the {done} that the checkpoint has run")
+        elif any((self.folder / name).exists() for name in (self.path.name, "metrics.jsonl", "summary.json")):
+            raise InputError(f"--out {s.out} already holds a run: add --resume, or choose another folder")
 
     def save(self, trainer: Trainer) -> None:
-        tensors = {f"best/{name}": tensor for name, tensor in self.best.items()}
-        for name, p in trainer.weights.items() if self.before else ():
-            tensors |= {f"{kind}/{name}": t for kind, t in {"weight": p.data, **trainer.optimizer.state[p]}.items()}
-        state = json.dumps([self.identity, self.before, self.rows, self.best_round])
-        if my_share([0]):
-            metadata = {"format_version": FORMAT, "state": state, "checksum": self.checksum(state, tensors)}
-            write(Path(trainer.settings.out, "checkpoint.safetensors"), safetensors.torch.save(tensors, metadata))
+        for name, p in trainer.weights.items() if self.state["before"] else ():
+            self.tensors |= {f"{kind}/{name}": t for kind, t in {"now": p.data, **trainer.optimizer.state[p]}.items()}
+        if RANK == 0:
+            header = {"format_version": "1", "state": (state := json.dumps(self.state))}
+            write(self.path, safetensors.torch.save(self.tensors, header | {"checksum": checksum(state, self.tensors)}))
 
-    @classmethod
-    def open(cls, s: Settings, identity: dict[str, Any]) -> tuple[Run, dict[str, Tensor]]:
-        """Start a run in --out, or read the one there. Returns it with the checkpoint's tensors, named kind/name."""
-        path = Path(s.out, "checkpoint.safetensors")
-        if not s.resume:
-            if any(Path(s.out, name).exists() for name in (path.name, "metrics.jsonl", "summary.json")):
-                raise InputError(f"--out {s.out} already holds a run: add --resume, or choose another folder")
-            return cls(identity), {}
-        with reading(source := f"--resume: the checkpoint {path}"), safetensors.safe_open(path, "pt") as file:
-            metadata, tensors = file.metadata(), {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-            check_fit(source, {"format_version": metadata["format_version"]}, {"format_version": FORMAT})
-            if metadata["checksum"] != cls.checksum(metadata["state"], tensors):
-                raise InputError(f"{source} is damaged: its checksum is wrong")
-            run = cls(*json.loads(metadata["state"]))
-        check_fit("--resume: this command", {key: identity.get(key) for key in run.identity}, run.identity)
-        if len(run.rows) > s.rounds:
-            raise InputError(f"--rounds {s.rounds} is fewer than the {len(run.rows)} that the checkpoint has run")
-        run.best = {key.removeprefix("best/"): tensor for key, tensor in tensors.items() if key.startswith("best/")}
-        return run, tensors
+    def restore(self, trainer: Trainer) -> None:
+        for name, p in trainer.weights.items():
+            p.data.copy_(self.tensors[f"now/{name}"])
+            kinds = [kind for kind in ("step", "exp_avg", "exp_avg_sq") if f"{kind}/{name}" in self.tensors]
+            trainer.optimizer.state[p] = {kind: self.tensors[f"{kind}/{name}"].to(p.device) for kind in kinds}
 
+    def export_best(self, trainer: Trainer) -> dict[str, Tensor]:
+        best = {name: self.tensors[f"best/{name}"] for name in trainer.weights}
+        if lora := getattr(trainer.model, "lora", None):
+            write(self.folder / "adapter/adapter_config.json", [lora])
+            tensors = safetensors.torch.save({PEFT_PREFIX + name: t for name, t in best.items()}, {"format": "pt"})
+            write(self.folder / "adapter/adapter_model.safetensors", tensors)
+        return best
 
-def parse_flags(task: Task | None = None, argv: list[str] | None = None, kind: Any = Settings) -> tuple[Task, Any]:
-    """A flag beats the task's default, which beats the paper's. A subclass of Settings as `kind` adds flags."""
-    parser = argparse.ArgumentParser(description="Train a masked diffusion language model with SPG.")
-    parser.error = lambda message: sys.exit(f"error: {message}")  # type: ignore[method-assign, assignment]
-    if task is None:
-        parser.add_argument("--task", choices=TASKS, default="sudoku", help="[sudoku]")
-    groups = {
-        name: parser.add_argument_group(name) for name in dict.fromkeys(f.metadata["group"] for f in fields(kind))
-    }
-    for f in fields(kind):
-        own = [f"; {t.name} {t.defaults[f.name]}" for t in ([task] if task else TASKS.values()) if f.name in t.defaults]
-        shown = "" if f.default == "" or f.default is False else f" [{f.default}{''.join(dict.fromkeys(own))}]"
-        how: dict = {"action": "store_true"} if f.default is False else {"type": type(f.default)}
-        groups[f.metadata["group"]].add_argument(dashed(f.name), default=None, help=f.metadata["help"] + shown, **how)
-    given = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
-    task = task or TASKS[given.pop("task")]
-    if given.get("tiny") or not ((task.defaults | given).get("model") or torch.cuda.is_available()):
-        given = TINY_DEFAULTS | task.for_tiny().defaults | given
-        return task, kind(**given)
-    return task, kind(**task.defaults | given)
+    def learn(self, trainer: Trainer, problems: list[Problem], validation: list[Problem]) -> None:
+        """Run the remaining rounds, then go back to the weights that did best on validation."""
+        s, rows = trainer.settings, self.state["metrics"]
+        epochs = (p for epoch in count() for p in Random(f"epoch {s.seed} {epoch}").sample(problems, len(problems)))
+        stream = islice(epochs, len(rows) * s.prompts, None)
+        for round in (bar := progress(range(len(rows) + 1, s.rounds + 1), "SPG", initial=len(rows), total=s.rounds)):
+            rows.append(row := trainer.run_round(list(islice(stream, s.prompts)), round))
+            if row["skipped_updates"]:
+                say(f"Round {round}: skipped {row['skipped_updates']} update(s) with a non-finite loss or gradient.")
+            if sum(r["skipped_updates"] for r in rows[-5:]) == 5 * s.updates:
+                raise InputError("every update of the last 5 rounds was non-finite; try a lower --lr")
+            if round == s.rounds or (s.eval_every and round % s.eval_every == 0):
+                score = trainer.evaluate(validation, "validation")[0]
+                row |= {f"validation_{k}": value for k, value in score.items() if k.endswith(("accuracy", "reward"))}
+                merits = [(r.get("validation_accuracy", -1), r.get("validation_reward", 0)) for r in rows]
+                if merits[-1] == max(merits):
+                    self.state["best_round"] = round
+                    self.tensors |= {f"best/{k}": p.data.to("cpu", copy=True) for k, p in trainer.weights.items()}
+                    self.export_best(trainer)
+            write(self.folder / "metrics.jsonl", rows)
+            if round == s.rounds or round % s.save_every == 0:
+                self.save(trainer)
+            bar.set_postfix(reward=fmean(r["reward"] for r in rows[-10:]), grad_norm=row["grad_norm"], refresh=False)
+        trainer.model.load_state_dict(self.export_best(trainer), strict=False)
+        say(f"Keeping the weights of round {self.state['best_round']}, which did best on validation.")
+
+    def test(self, trainer: Trainer, problems: list[Problem], when: str) -> dict[str, Any]:
+        score, answers = trainer.evaluate(problems, f"test {when}")
+        write(self.folder / "generations.jsonl", answers)
+        line = "{accuracy:.1%} of {n} correct (95% interval {interval[0]:.1%} to {interval[1]:.1%})".format(**score)
+        extras = "".join(f", {k} {v:.3g}" for k, v in score.items() if v and k not in ("accuracy", "n", "interval"))
+        say(f"Test {when}: {line}{extras}\n  {answers[0]['problem']!s:.300} -> {answers[0]['completion']!r:.1200}")
+        return score
 
 
 def dashed(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def parse_flags(task: Task | None = None, argv: list[str] | None = None, kind: Any = Settings) -> tuple[Task, Any]:
+    """A flag beats the task's default, which beats the paper's. A subclass of Settings as `kind` adds flags."""
+    parser = argparse.ArgumentParser(usage="%(prog)s [flags]", description="Train with Sandwiched Policy Gradient.")
+    parser.error = lambda message: sys.exit(f"error: {message}")  # type: ignore[method-assign, assignment]
+    tasks, groups = {task.name: task} if task else TASKS, cache(parser.add_argument_group)
+    parser.add_argument("--task", choices=tasks, default=next(iter(tasks)), help="[%(default)s]")
+    for f in fields(kind):
+        own = dict.fromkeys(f"; {t.name}: {t.defaults[f.name]}" for t in tasks.values() if f.name in t.defaults)
+        help = f.metadata["help"] + (f" [{f.default}{''.join(own)}]" if str(f.default) not in ("", "False") else "")
+        how: dict = {"action": "store_true"} if f.default is False else {"type": type(f.default)}
+        groups(f.metadata["group"]).add_argument(dashed(f.name), default=argparse.SUPPRESS, help=help, **how)
+    given = vars(parser.parse_args(argv))
+    task, given = tasks[given.pop("task")], ({"eval_steps": 0} if "denoise_steps" in given else {}) | given
+    is_tiny = given.get("tiny") or not ((task.defaults | given).get("model") or torch.cuda.is_available())
+    return task, kind(**(TINY_DEFAULTS | task.for_tiny().defaults if is_tiny else task.defaults) | given)
+
+
 def check_settings(s: Settings) -> None:
     for f in fields(s):
-        if (least := f.metadata["least"]) is not None and not least <= getattr(s, f.name) < math.inf:
-            raise InputError(f"{dashed(f.name)} must be a finite number of at least {least}, not {getattr(s, f.name)}")
-    for is_fine, message in [
-        (s.gen_length % s.block_length == 0, f"--gen-length must be a multiple of --block-length ({s.block_length})"),
-        (0 <= s.omega <= 1, "--omega must be between 0 and 1"),
-        (0 < s.beta < math.inf, "--beta must be above 0, and finite"),
-        (0 <= s.light_masking < 1, "--light-masking must be at least 0 and below 1"),
-        (not (s.tiny and s.model), "choose either --tiny or --model"),
-        (not (s.tiny and s.adapter), "--adapter does not fit the tiny model: name its LLaDA with --model"),
-        (not s.resume or (s.out and not s.eval_only), "--resume needs --out, and does not go with --eval-only"),
-    ]:
-        if not is_fine:
-            raise InputError(message)
+        value, (least, most) = getattr(s, f.name), f.metadata["range"]
+        if isinstance(value, int | float) and not least <= value <= most:
+            limit = f"at most {most:g}" if value > most else f"at least {least:g}"
+            raise InputError(f"{dashed(f.name)} must be {limit}, not {value}")
+    if s.gen_length % s.block_length:
+        raise InputError(f"--gen-length {s.gen_length} must be a multiple of --block-length {s.block_length}")
+    if s.tiny and (s.model or s.adapter):
+        raise InputError("--tiny does not go with --model or --adapter, and an --adapter needs its --model")
+    if s.resume and (s.eval_only or not s.out):
+        raise InputError("--resume needs --out, and does not go with --eval-only")
 
 
 @contextmanager
-def process(s: Settings) -> Iterator[None]:
-    """Join the other ranks, and end any expected failure with one line that says what to do."""
-    command = sys.orig_argv if "RANK" not in os.environ else ["torchrun", "...", *sys.argv]
-    old_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cluster's time limit acts as Ctrl-C.
+def one_line_failures(s: Settings) -> Iterator[None]:
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cluster's time limit acts as Ctrl-C.
     try:
-        if "LOCAL_RANK" in os.environ and not dist.is_initialized():
-            dist.init_process_group("nccl" if device_for(s) == "cuda" else "gloo")
-            if device_for(s) == "cuda":
-                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         yield
     except InputError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: cannot write to --out {s.out}: {error}. Any earlier checkpoint there is unharmed")
     except torch.OutOfMemoryError:
-        sys.exit(
-            f"error: out of memory. Lower --batch-tokens ({s.batch_tokens}) or --rollout-tokens ({s.rollout_tokens})"
-        )
+        sys.exit(f"error: out of memory; lower --batch-tokens {s.batch_tokens} or --rollout-tokens {s.rollout_tokens}")
     except KeyboardInterrupt:
-        more = [] if s.resume or not Path(s.out, "checkpoint.safetensors").exists() else ["--out", s.out, "--resume"]
-        sys.exit(f"\nStopped. To go on, run: {shlex.join(command + more)}")
+        start = sys.orig_argv if RANKS == 1 else ["torchrun", f"--nproc-per-node={RANKS}", *sys.orig_argv[2:]]
+        is_saved = not s.resume and Path(s.out, "checkpoint.safetensors").exists()
+        sys.exit(f"\nStopped. To go on: {shlex.join(start + ['--out', s.out, '--resume'] * is_saved)}")
     finally:
-        signal.signal(signal.SIGTERM, old_handler)
+        signal.signal(signal.SIGTERM, handler)
 
 
-def device_for(s: Settings) -> str:
-    return "cuda" if torch.cuda.is_available() and not s.tiny else "cpu"
-
-
-def make_model(s: Settings) -> tuple[Model, Any]:
+def make_model(s: Settings, device: str) -> tuple[Model, Any]:
+    say(f"Loading {s.model}" if s.model else "Using the tiny model, the default without a GPU. --model picks a LLaDA.")
     if s.tiny:
         return tiny_model(), TinyTokenizer()
-    model, tokenizer = load_llada(s.model, device_for(s), torch.bfloat16 if device_for(s) == "cuda" else torch.float32)
+    model, tokenizer = load_llada(s.model, device, torch.float32 if device == "cpu" else torch.bfloat16)
     model.recompute = not s.keep_activations
     load_adapter(model, s.adapter) if s.adapter else add_lora(model, s.lora_rank, s.lora_alpha)
     return model, tokenizer
 
 
-def test(trainer: Trainer, problems: list[Problem], when: str) -> dict[str, Any]:
-    score, answers = trainer.evaluate(problems, f"test {when}")
-    write(Path(trainer.settings.out, "generations.jsonl"), answers)
-    low, high = score["interval"]
-    extras = "".join(f", {k} {v:.3g}" for k, v in score.items() if k not in ("accuracy", "n", "interval") and v)
-    say(f"Test {when}: {score['accuracy']:.1%} of {score['n']} correct (95% interval {low:.1%} to {high:.1%}){extras}")
-    say(f"  {answers[0]['problem']!s:.300} -> {answers[0]['completion']!r:.1200}")
-    return score
-
-
-def learn(trainer: Trainer, run: Run, data: Splits) -> None:
-    """Run the remaining rounds, then go back to the weights that did best on validation."""
-    s, done = trainer.settings, len(run.rows)
-    epochs = (p for e in count() for p in Random(f"epoch {s.seed} {e}").sample(data.train, len(data.train)))
-    stream = islice(epochs, done * s.prompts, None)
-    write(log := Path(s.out, "metrics.jsonl"), run.rows)  # Rounds after the checkpoint are about to be run again.
-    for round in (bar := progress(range(done + 1, s.rounds + 1), "SPG", initial=done, total=s.rounds)):
-        run.rows.append(row := trainer.run_round(list(islice(stream, s.prompts)), round))
-        if row["skipped_updates"]:
-            say(f"Round {round}: skipped {row['skipped_updates']} update(s) with a non-finite loss or gradient.")
-        if sum(r["skipped_updates"] for r in run.rows[-5:]) == 5 * s.updates:
-            raise InputError("every update of the last 5 rounds was non-finite; try a lower --lr")
-        if round == s.rounds or (s.eval_every and round % s.eval_every == 0):
-            score = trainer.evaluate(data.validation or data.train, "validation")[0]
-            row |= {f"validation_{key}": value for key, value in score.items() if key.endswith(("accuracy", "reward"))}
-            validated = [r for r in run.rows if "validation_reward" in r]
-            if max(validated, key=lambda r: (r["validation_accuracy"], r["validation_reward"], r["round"])) is row:
-                run.best_round, run.best = round, {k: p.data.to("cpu", copy=True) for k, p in trainer.weights.items()}
-                save_best(trainer, run)
-        write(log, run.rows)
-        if round == s.rounds or round % s.save_every == 0:
-            run.save(trainer)
-        bar.set_postfix(reward=fmean(r["reward"] for r in run.rows[-10:]), grad_norm=row["grad_norm"], refresh=False)
-    trainer.model.load_state_dict(run.best, strict=False)
-    save_best(trainer, run)
-    say(f"Keeping the weights of round {run.best_round}, the best on validation.")
-
-
-def save_best(trainer: Trainer, run: Run) -> None:
-    if lora := getattr(trainer.model, "lora", None):
-        folder, tensors = Path(trainer.settings.out, "adapter"), {PEFT_PREFIX + k: t for k, t in run.best.items()}
-        write(folder / "adapter_config.json", [lora | {"base_model_name_or_path": trainer.settings.model}])
-        write(folder / "adapter_model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
-
-
-def prepare(task: Task, s: Settings) -> tuple[Task, Splits, Run, dict[str, Tensor]]:
-    """Everything that can be refused without a model. Fills in the settings that were left open."""
-    check_settings(s)
-    s.denoise_steps = s.denoise_steps or s.gen_length // 2
-    s.model = s.model or ("" if s.tiny else "GSAI-ML/LLaDA-8B-Instruct")
-    s.out = gather([s.out or f"runs/{task.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"])[0]
-    base = task.for_tiny() if s.tiny else task
-    data = base.load(s.train_data, s.eval_data, s.tiny or not s.eval_only)
-    identity = {dashed(name): value for name, value in asdict(s).items() if name not in MAY_CHANGE}
-    identity |= {
-        "task": task.name,
-        "data checksum": zlib.crc32(repr((data.train, data.validation, data.test)).encode()),
-    }
-    return replace(base, prompt=lambda problem: data.preamble + base.prompt(problem)), data, *Run.open(s, identity)
+def announce(trainer: Trainer, data: Splits, usable: int) -> dict[str, Any]:
+    """Say what is about to run, and on what. Returns the same for the summary."""
+    s, p, too_long = trainer.settings, next(trainer.model.parameters()), len(data.train) - usable
+    device, blocks = torch.cuda.get_device_name(p.device) if p.is_cuda else "cpu", s.gen_length // s.block_length
+    say(f"{sum(map(torch.numel, trainer.weights.values())):,} weights to train on {RANKS} x {device}, in {p.dtype}")
+    say(f"{trainer.task.name}: {usable} training, {len(data.validation)} validation, {len(data.test)} test problems")
+    plan = "Test only" if s.eval_only else f"{s.rounds} rounds of {s.prompts} prompts x {s.group_size} completions"
+    steps, eval_steps = (min(max(n // blocks, 1), s.block_length) for n in (s.denoise_steps, s.eval_steps))
+    say(f"{plan}; {blocks} block(s) of {s.block_length} tokens, with {steps} step(s) each ({eval_steps} in tests)")
+    for note in data.notes + [f"Skipping {too_long} training prompt(s) too long for the model."] * bool(too_long):
+        say(note)
+    versions = {"python": sys.version.split()[0], "torch": torch.__version__, "transformers": version("transformers")}
+    return dict(task=trainer.task.name, settings=asdict(s), device=device, dtype=str(p.dtype), versions=versions)
 
 
 def train(
-    task: Task,
-    model: Model = None,
-    tokenizer: Any = None,
-    loss: Loss = spg_loss,
-    advantage: Callable[[Tensor], Tensor] = group_advantages,
-    settings: Settings | None = None,
-) -> dict[str, Any]:
+    task: Task, model: Model = None, tokenizer: Any = None, loss: Loss = spg_loss,
+    advantage: Callable[[Tensor], Tensor] = group_advantages, settings: Settings | None = None,
+) -> dict[str, Any]:  # fmt: skip
     """Test, train, and test again. The settings default to the flags, the model to theirs. Returns the summary."""
     named = task if model is None else replace(task, defaults={"model": type(model).__name__} | task.defaults)
     s = replace(settings or parse_flags(named)[1])
-    with process(s):
-        task, data, run, saved = prepare(task, s)
+    with one_line_failures(s):
+        check_settings(s)
+        device = "cuda" if torch.cuda.is_available() and not s.tiny else "cpu"
+        if device == "cuda":
+            torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")))
+        if RANKS > 1 and not dist.is_initialized():
+            dist.init_process_group("nccl" if device == "cuda" else "gloo")
+        s.model = s.model or ("" if s.tiny else "GSAI-ML/LLaDA-8B-Instruct")
+        s.out = gather([s.out or f"runs/{task.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"])[0]
+        base, needs_warm_start = task.for_tiny() if s.tiny else task, s.tiny and s.warm_steps > 0 and model is None
+        data = base.load(s.train_data, s.eval_data, needs_warm_start or not s.eval_only)
+        run = Run(s, task, data)
+        gather([])  # Every rank has looked into the folder before rank 0 writes there.
         torch.manual_seed(s.seed)
-        if is_new := model is None:
-            say("Using the tiny model (LLaDA-8B needs a GPU; choose with --tiny or --model)." if s.tiny else s.model)
-            model, tokenizer = make_model(s)
+        model, tokenizer = make_model(s, device) if model is None else (model, tokenizer)
+        task = replace(base, prompt=lambda problem: data.preamble + base.prompt(problem))
         trainer = Trainer(task, model, tokenizer, s, loss, advantage)
-        data = announce(trainer, data)
-        if not s.resume and not s.eval_only:
+        if not (problems := list(filter(trainer.fits, data.train))) and data.train:
+            raise InputError(f"no training prompt leaves room for --gen-length {s.gen_length} in the model's context")
+        summary = announce(trainer, data, len(problems))
+        if not (s.resume or s.eval_only):
             run.save(trainer)  # From here on, --resume works.
-        for name, p in trainer.weights.items() if saved else ():
-            p.data.copy_(saved[f"weight/{name}"])
-            kinds = [kind for kind in ("step", "exp_avg", "exp_avg_sq") if f"{kind}/{name}" in saved]
-            trainer.optimizer.state[p] = {kind: saved[f"{kind}/{name}"].to(p.device) for kind in kinds}
-        if s.tiny and is_new and not saved:
-            warm_start(trainer, data.train)
+        if run.tensors:
+            run.restore(trainer)
+        elif needs_warm_start:
+            warm_start(trainer, problems)
         if not s.eval_only:
-            if not run.before:
-                run.before = test(trainer, data.test, "before")
-                run.save(trainer)
-            learn(trainer, run, data)
-        summary = {"task": task.name, "settings": asdict(s)} | hardware(model)
-        summary |= {"before": run.before, "best_round": run.best_round} if run.before else {}
-        summary["after"] = test(trainer, data.test, "after")
-        write(Path(s.out, "summary.json"), json.dumps(summary, indent=2).encode())
+            run.state["before"] = run.state["before"] or run.test(trainer, data.test, "before")
+            run.save(trainer)
+            run.learn(trainer, problems, data.validation or problems)
+            summary |= {"before": run.state["before"], "best_round": run.state["best_round"]}
+        summary["after"] = run.test(trainer, data.test, "after")
+        write(run.folder / "summary.json", json.dumps(summary, indent=2).encode())
         say(f"The run's files are in {s.out}")
         return summary
-
-
-def hardware(model: Model) -> dict[str, Any]:
-    p = next(model.parameters())
-    device = torch.cuda.get_device_name(p.device) if p.is_cuda else "cpu"
-    versions = {"python": sys.version.split()[0], "torch": torch.__version__, "transformers": version("transformers")}
-    return {"device": device, "dtype": str(p.dtype), "ranks": len(gather([0])), "versions": versions}
-
-
-def announce(trainer: Trainer, data: Splits) -> Splits:
-    """Say what is about to run, and leave out the training prompts that are too long."""
-    s, usable = trainer.settings, list(filter(trainer.fits, data.train))
-    if data.train and not usable:
-        raise InputError(f"no training prompt leaves room for --gen-length {s.gen_length} in the model's context")
-    blocks, weights = s.gen_length // s.block_length, sum(p.numel() for p in trainer.weights.values())
-    steps = min(max(s.denoise_steps // blocks, 1), s.block_length)
-    say(
-        "{}: {:,} trainable weights on {device} ({dtype}), {ranks} rank(s)".format(
-            trainer.task.name, weights, **hardware(trainer.model)
-        )
-    )
-    say(f"Problems: {len(usable)} to train on, {len(data.validation)} for validation, {len(data.test)} in the test")
-    plan = "Test only" if s.eval_only else f"{s.rounds} rounds of {s.prompts} prompts x {s.group_size} completions"
-    say(f"{plan}; each has {blocks} block(s) of {s.block_length} tokens, at {steps} step(s) a block")
-    skipped = len(data.train) - len(usable)
-    for note in data.notes + [f"Skipped {skipped} training prompt(s) as too long for the model."] * bool(skipped):
-        say(note)
-    return replace(data, train=usable)
 
 
 def main() -> None:

@@ -376,9 +376,10 @@ def countdown_loader(largest: int, targets: range) -> Loader:
 
 
 def countdown_guess(problem: Problem, rng: Random) -> str:
-    """A random expression of the right numbers. It ignores the target, so only RL can teach the model to hit it."""
-    first, *rest = rng.sample(problem["numbers"], len(problem["numbers"]))
-    return f"<answer>{first}{''.join(rng.choice('+-*/') + str(number) for number in rest)}</answer>"
+    """A flawed teacher: 60% of the time, or when its short search finds no solution, it just multiplies the numbers."""
+    n, search, patience = sorted(map(str, problem["numbers"]))[::-1], Random(0), 0 if rng.random() < 0.6 else 150
+    tries = ("".join(search.choice("+-*/") + x for x in search.sample(n, len(n)))[1:] for _ in range(patience))
+    return TAGGED % next((text for text in tries if evaluate(text) == problem["target"]), "*".join(n))
 
 
 # ---- Sudoku: a 4x4 grid is 16 digits, row by row, with 0 for a blank ----
@@ -460,10 +461,9 @@ def load_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
 
 
 def sudoku_guess(problem: Problem, rng: Random) -> str:
-    """A flawed teacher: 60% of the time it fills each row with its missing digits in order, ignoring the columns."""
-    missing = (digit for row in re.findall("....", problem["puzzle"]) for digit in "1234" if digit not in row)
-    guess = re.sub("0", lambda blank: next(missing), problem["puzzle"])
-    return f"<answer>{guess if rng.random() < 0.6 else problem['solution']}</answer>"
+    """A flawed teacher, who knows the solution but has a habit: in 70% of blanks it writes a 4 as a 1."""
+    cells = zip(problem["puzzle"], problem["solution"])
+    return TAGGED % "".join("1" if clue + digit == "04" and rng.random() < 0.7 else digit for clue, digit in cells)
 
 
 COUNTDOWN = "Make {target} from the numbers {numbers}. Use each exactly once, with only +, -, *, / and parentheses."
@@ -481,6 +481,7 @@ TASKS = {
         demonstrate=sudoku_guess,
         tiny_prompt=itemgetter("puzzle"),
         tiny_load=lambda *files: replace(load_sudoku(*files), preamble=""),
+        tiny_defaults=dict(warm_steps=1200, rounds=60, gen_length=20, block_length=10, denoise_steps=6, eval_steps=20),
     ),
     "countdown": Task(
         "countdown",
@@ -489,8 +490,9 @@ TASKS = {
         countdown_reward,
         is_correct=lambda problem, text: countdown_reward(problem, text) == 1,
         demonstrate=countdown_guess,
-        tiny_prompt=lambda problem: f"{' '.join(map(str, problem['numbers']))}={problem['target']:2}",
+        tiny_prompt=lambda problem: f"{' '.join(map(str, sorted(problem['numbers'])[::-1]))}={problem['target']:2}",
         tiny_load=countdown_loader(largest=9, targets=range(1, 31)),
+        tiny_defaults=dict(warm_steps=1000, rounds=100, prompts=16, denoise_steps=8),
     ),
     "gsm8k": question_task("gsm8k", GSM8K_TRAIN, GSM8K_TEST, gsm8k_reward, "%s"),
     "math": question_task("math", MATH_TRAIN, MATH_TEST, math_reward, r"\boxed{%s}", rounds=1000),

@@ -100,7 +100,7 @@ def reference_weights(model: Model, update: Update) -> Weights:
     elif update.settings.out:
         with spg.reading(source := f"--resume: the model before RL, {path},"):
             saved = safetensors.torch.load_file(path)
-        spg.check_fit(source, spg.shapes(saved), spg.shapes(weights))
+        spg.check_fit(source, saved, weights)
         for name, tensor in weights.items():
             tensor.copy_(saved[name])
     return weights

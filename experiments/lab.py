@@ -45,7 +45,7 @@ class Lab:
     def settings(self) -> spg.Settings:
         """Check these fields, and give what a loss is told: the paper's settings otherwise, with mu = 1."""
         for f in fields(self):
-            if (least := f.metadata["least"]) is not None and not least <= getattr(self, f.name) < math.inf:
+            if not (least := f.metadata["range"][0]) <= getattr(self, f.name) < math.inf:
                 raise InputError(f"{spg.dashed(f.name)} must be a finite number of at least {least}")
         L, B, V = self.gen_length, self.block_length, self.vocabulary
         s = spg.Settings(gen_length=L, block_length=B, denoise_steps=self.denoise_steps or L, updates=1)
