@@ -1,0 +1,88 @@
+"""A task that a random model can earn rewards on, and small ways to run it. `python tests/helpers.py` trains on it."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import spg
+from tasks import Task, loader
+
+ROOT = Path(__file__).parent.parent
+ENV = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"}
+CONFIG = dict(model_type="llada", block_type="llama", layer_norm_type="rms", activation_type="silu", rope=True)
+CONFIG |= dict.fromkeys(("alibi", "scale_logits", "input_emb_norm", "weight_tying", "include_bias"), False)
+CONFIG |= dict(include_qkv_bias=False, attention_layer_norm=False, rms_norm_eps=1e-5, rope_theta=500000.0)
+CONFIG |= dict(d_model=32, n_heads=4, n_layers=2, mlp_hidden_size=48, max_sequence_length=512)
+CONFIG |= dict(embedding_size=264, eos_token_id=256, mask_token_id=257)
+
+
+def letters(problem, text):
+    return sum(c.isascii() and c.isalpha() for c in text) / 8
+
+
+def questions(numbers):
+    return lambda: [{"question": f"{i}" + "?" * (i % 5)} for i in numbers]
+
+
+SMALL = dict(gen_length=8, block_length=4, rounds=4, prompts=3, group_size=4, updates=2, lr=1e-2, lora_rank=4)
+SMALL |= dict(eval_every=2, save_every=2)
+LETTERS = Task(
+    "letters",
+    loader(questions(range(7, 30)), questions(range(7)), dict),
+    lambda problem: problem["question"],
+    letters,
+    lambda problem, text: letters(problem, text) > 0.5,
+    defaults=SMALL,
+    demonstrate=lambda problem, rng: "".join(rng.choices("ab12", k=rng.randint(3, 7))),
+    tiny_defaults=SMALL | {"warm_steps": 4},
+)
+
+
+def run(*flags, task=LETTERS, **arguments):
+    return spg.train(task, settings=spg.parse_flags(task, list(map(str, flags)))[1], **arguments)
+
+
+def start(script, *flags, **options):
+    command = [sys.executable, *map(str, [script, *flags])]
+    return subprocess.Popen(command, env=ENV, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def make_trainer(folder, task=LETTERS, loss=spg.spg_loss, device="cpu", dtype=torch.float32, **changes):
+    """LLaDA with an adapter that is not zero, so that both of its matrices have gradients."""
+    torch.manual_seed(0)
+    model, tokenizer = spg.load_llada(folder, device, dtype)
+    spg.add_lora(model, 4, 8)
+    for name, p in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(p, std=0.05)
+    return spg.Trainer(task, model, tokenizer, replace(spg.Settings(**SMALL), **changes), loss)
+
+
+def gradient(trainer):
+    return torch.cat([p.grad.flatten() for p in trainer.weights.values()])
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def outcome(folder):
+    """All that a run leaves, less its timings and the settings that name it."""
+    summary = json.loads((folder / "summary.json").read_text())
+    return {
+        "metrics": [row | {"seconds": None} for row in lines(folder / "metrics.jsonl")],
+        "weights": {name: t.numpy().tobytes() for name, t in load_file(folder / "checkpoint.safetensors").items()},
+        "answers": lines(folder / "generations.jsonl"),
+        "scores": (summary["before"], summary["after"]),
+        "files": sorted(str(path.relative_to(folder)) for path in folder.rglob("*")),
+    }
+
+
+if __name__ == "__main__":
+    spg.train(LETTERS)

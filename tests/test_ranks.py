@@ -1,0 +1,94 @@
+"""Two real processes on loopback must do what one does. Run as a script, this file is one of those processes."""
+
+import json
+import socket
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import LETTERS, gradient, lines, make_trainer, outcome, run, start
+from safetensors.torch import load_file, save_file
+
+import spg
+
+PROBLEMS = [{"question": text} for text in ("a", "dull", "bcdefg", "dull", "hi")]  # Rank 1 gets both dull ones.
+TASK = replace(LETTERS, reward=lambda p, text: 0.0 if p["question"] == "dull" else LETTERS.reward(p, text))
+CASES = {
+    "whole": (LETTERS, PROBLEMS, 8192),
+    "cut": (LETTERS, PROBLEMS, 1),
+    "no signal on rank 1": (TASK, PROBLEMS, 8192),
+    "no prompt for rank 1": (LETTERS, PROBLEMS[:1], 8192),
+}
+
+
+def one_round(llada, task, problems, batch_tokens):
+    trainer = make_trainer(llada, task, updates=1, batch_tokens=batch_tokens, max_grad_norm=1e9)
+    trainer.run_round(problems, 1)
+    return gradient(trainer)
+
+
+def be_a_rank(llada, folder):
+    graded, written, replace_file = [], [], Path.replace
+    Path.replace = lambda self, target: written.append(target.name) or replace_file(self, target)
+    counting = replace(LETTERS, is_correct=lambda problem, text: graded.append(problem["question"]) or True)
+    run("--model", llada, "--eval-only", "--out", folder / "test", task=counting)
+    run("--tiny", "--out", folder / "whole")
+    run("--tiny", "--rounds", 2, "--out", folder / "resumed")
+    model = spg.tiny_model()  # Whatever its weights, the checkpoint's replace them.
+    run("--tiny", "--resume", "--out", folder / "resumed", model=model, tokenizer=spg.TinyTokenizer())
+
+    def overflow_on_rank_1(model, batch, update):
+        return spg.spg_loss(model, batch, update)[0] + (torch.inf if spg.RANK else 0), {}
+
+    skipped = make_trainer(llada, loss=overflow_on_rank_1).run_round(PROBLEMS, 1)["skipped_updates"]
+    tensors = {name: one_round(llada, *case) for name, case in CASES.items()}
+    save_file(tensors | model.state_dict(), folder / f"{spg.RANK}.safetensors")
+    (folder / f"{spg.RANK}.json").write_text(json.dumps({"graded": graded, "written": written, "skipped": skipped}))
+
+
+@pytest.fixture(scope="module")
+def ranks(llada, tmp_path_factory):
+    if torch.cuda.is_available():
+        pytest.skip("this test uses gloo: run it with CUDA_VISIBLE_DEVICES empty")
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    process = start("-m", *torchrun, __file__, llada, folder)
+    try:
+        said, errors = process.communicate(timeout=300)
+    finally:
+        process.terminate()
+    assert process.returncode == 0, errors
+    assert said.count("Test after") == 4
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_gradient_is_that_of_one_process(ranks, llada, name):
+    wanted = one_round(llada, *CASES[name][:2], 8192)
+    assert wanted.norm() > 1e-3
+    torch.testing.assert_close(load_file(ranks / "1.safetensors")[name], wanted, atol=1e-7, rtol=1e-4)
+
+
+def test_the_ranks_stay_equal(ranks):
+    assert (ranks / "0.safetensors").read_bytes() == (ranks / "1.safetensors").read_bytes()
+
+
+def test_each_problem_is_graded_once_one_rank_writes_and_both_skip_an_overflow(ranks):
+    (first,), (second,) = lines(ranks / "0.json"), lines(ranks / "1.json")
+    questions = [problem["question"] for problem in LETTERS.load("", "", False).test]
+    assert sorted(first["graded"] + second["graded"]) == questions and second["graded"]
+    assert [row["problem"]["question"] for row in lines(ranks / "test/generations.jsonl")] == questions
+    assert first["written"] and not second["written"]
+    assert first["skipped"] == second["skipped"] == 2
+
+
+def test_resuming(ranks):
+    assert outcome(ranks / "resumed") == outcome(ranks / "whole")
+
+
+if __name__ == "__main__":
+    be_a_rank(sys.argv[1], Path(sys.argv[2]))
