@@ -22,22 +22,12 @@ The paper gives no finite-sample estimators, so we follow its authors' code, exc
   - train on a bf16 base without dropout, not a 4-bit one, and pick the final weights on validation, not on the test.
 """
 
-import argparse
-import json
-import math
-import os
-import re
-import shlex
-import signal
-import sys
-import time
-import zlib
+import argparse, atexit, json, math, os, re, shlex, signal, sys, time, zlib  # noqa: E401, I001
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from importlib.metadata import version
-from itertools import count, islice
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -67,7 +57,6 @@ class Settings:
     adapter: str = flag("model", "", "folder of LoRA weights to start from, in PEFT's format")
     lora_rank: int = flag("model", 128, "rank of a new adapter", least=1)
     lora_alpha: int = flag("model", 64, "a new adapter is scaled by alpha / rank", least=1)
-    rounds: int = flag("method", 1500, "a round is one rollout and its updates", least=1)
     prompts: int = flag("method", 16, "prompts per round, over all ranks", least=1)
     group_size: int = flag("method", 6, "g: completions per prompt, which are compared with each other", least=2)
     updates: int = flag("method", 4, "mu: optimiser steps per round", least=1)
@@ -78,6 +67,7 @@ class Settings:
     lr: float = flag("method", 3e-6, "AdamW's learning rate")
     lr_half_life: int = flag("method", 0, "rounds in which the learning rate halves; 0 keeps it constant")
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled down to this", least=1e-9)
+    seed: int = flag("method", 0, "fixes the initial weights, prompts, rollouts and masks")
     gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1)
     block_length: int = flag("sampler", 32, "B: tokens per block", least=1)
     denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2")
@@ -88,6 +78,7 @@ class Settings:
     batch_tokens: int = flag("memory", 8192, "tokens per backward pass", least=1)
     rollout_tokens: int = flag("memory", 16384, "tokens per forward pass of the sampler", least=1)
     keep_activations: bool = flag("memory", False, "turn off LLaDA's activation checkpointing: faster, but larger")
+    rounds: int = flag("run", 1500, "a round is one rollout and its updates", least=1)
     train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the task's training set")
     eval_data: str = flag("run", "", "the same, in place of its test set")
     eval_only: bool = flag("run", False, "test without training")
@@ -95,7 +86,6 @@ class Settings:
     save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
     out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
     resume: bool = flag("run", False, "go on from the checkpoint in --out")
-    seed: int = flag("run", 0, "fixes the initial weights, prompts, rollouts and masks")
 
 
 # ---- 2. The maskers. Both bounds ask how well the model restores a masked copy of x. Which tokens should we mask? ----
@@ -182,9 +172,7 @@ class Completion:
 
 
 @dataclass
-class Update:
-    """What a loss is told about the optimiser step that its micro-batch belongs to."""
-
+class Update:  # what a loss is told about the optimiser step that its micro-batch belongs to
     settings: Settings
     round: int  # from 1
     number: int  # within the round, from 0
@@ -589,8 +577,7 @@ def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
 # ---- 9. A run: flags, files and reports. Only rank 0 speaks and writes. ----
 def say(text: str) -> None:
     if RANK == 0:
-        with tqdm.external_write_mode():  # A model may write characters that the terminal lacks.
-            print(text.encode(code := sys.stdout.encoding or "utf-8", "replace").decode(code), flush=True)
+        print(text.encode(code := sys.stdout.encoding or "utf-8", "replace").decode(code), flush=True)
 
 
 def write(path: Path, data: bytes | list[dict]) -> None:
@@ -611,35 +598,37 @@ def checksum(*parts: Any) -> str:
 class Run:
     """A run's folder and history. Rounds seed themselves and are saved whole, so there is no random state to keep."""
 
-    # --resume lets these change. Data files may move, since it is their contents that are compared.
-    FREE = ("rounds", "resume", "out", "save_every", "batch_tokens", "rollout_tokens", "train_data", "eval_data")
-
     def __init__(self, s: Settings, task: Task, data: Splits) -> None:
         self.folder, self.path = Path(s.out), Path(s.out, "checkpoint.safetensors")
-        identity = {dashed(k): v for k, v in asdict(s).items() if k not in (*self.FREE, "keep_activations")}
-        identity |= {"--task": task.name, "checksum of the data": checksum(data.train, data.validation, data.test)}
-        self.state: dict[str, Any] = {"identity": identity, "before": None, "best_round": 0, "metrics": []}
+        # On --resume the "run" and "memory" flags may change. Data files may move: it is their contents that count.
+        fixed = {dashed(f): getattr(s, f.name) for f in fields(s) if f.metadata["group"] not in ("run", "memory")}
+        fixed |= {"--task": task.name, "checksum of the data": checksum(data.train, data.validation, data.test)}
+        self.state: dict[str, Any] = {"fixed": fixed, "before": None, "best_round": 0, "metrics": []}
         self.tensors: dict[str, Tensor] = {}  # named kind/weight, for the kinds: now, best, and Adam's three
         if s.resume:
             with reading(source := f"--resume: the checkpoint {self.path}"):
                 header = safetensors.safe_open(self.path, "pt").metadata()
                 check_fit(source, {"format_version": header["format_version"]}, {"format_version": "1"})
-                self.tensors = safetensors.torch.load(self.path.read_bytes())
+                self.tensors, self.state = safetensors.torch.load(self.path.read_bytes()), json.loads(header["state"])
                 if checksum(header["state"], self.tensors) != header["checksum"]:
                     raise InputError(f"{source} is damaged: its checksum is wrong")
-            self.state = json.loads(header["state"])
-            check_fit("--resume: this command", identity, self.state["identity"])
+            check_fit("--resume: this command", {k: fixed.get(k) for k in self.state["fixed"]}, self.state["fixed"])
             if s.rounds < (done := len(self.state["metrics"])) + (not self.state["best_round"]):
                 raise InputError(f"--rounds must be above the {done} that the checkpoint has run")
         elif any((self.folder / name).exists() for name in (self.path.name, "metrics.jsonl", "summary.json")):
             raise InputError(f"--out {s.out} already holds a run: add --resume, or choose another folder")
 
     def save(self, trainer: Trainer) -> None:
+        if RANK > 0:
+            return
+        if self.state["best_round"] and (lora := getattr(trainer.model, "lora", None)):
+            best = {PEFT_PREFIX + name: self.tensors[f"best/{name}"] for name in trainer.weights}
+            write(self.folder / "adapter/adapter_config.json", [lora])
+            write(self.folder / "adapter/adapter_model.safetensors", safetensors.torch.save(best, {"format": "pt"}))
         for name, p in trainer.weights.items() if self.state["before"] else ():
             self.tensors |= {f"{kind}/{name}": t for kind, t in {"now": p.data, **trainer.optimizer.state[p]}.items()}
-        if RANK == 0:
-            header = {"format_version": "1", "state": (state := json.dumps(self.state))}
-            write(self.path, safetensors.torch.save(self.tensors, header | {"checksum": checksum(state, self.tensors)}))
+        header = {"format_version": "1", "state": (state := json.dumps(self.state))}
+        write(self.path, safetensors.torch.save(self.tensors, header | {"checksum": checksum(state, self.tensors)}))
 
     def restore(self, trainer: Trainer) -> None:
         for name, p in trainer.weights.items():
@@ -647,23 +636,15 @@ class Run:
             kinds = [kind for kind in ("step", "exp_avg", "exp_avg_sq") if f"{kind}/{name}" in self.tensors]
             trainer.optimizer.state[p] = {kind: self.tensors[f"{kind}/{name}"].to(p.device) for kind in kinds}
 
-    def export_best(self, trainer: Trainer) -> dict[str, Tensor]:
-        best = {name: self.tensors[f"best/{name}"] for name in trainer.weights}
-        if lora := getattr(trainer.model, "lora", None):
-            write(self.folder / "adapter/adapter_config.json", [lora])
-            tensors = safetensors.torch.save({PEFT_PREFIX + name: t for name, t in best.items()}, {"format": "pt"})
-            write(self.folder / "adapter/adapter_model.safetensors", tensors)
-        return best
-
     def learn(self, trainer: Trainer, problems: list[Problem], validation: list[Problem]) -> None:
         """Run the remaining rounds, then go back to the weights that did best on validation."""
-        s, rows = trainer.settings, self.state["metrics"]
-        epochs = (p for epoch in count() for p in Random(f"epoch {s.seed} {epoch}").sample(problems, len(problems)))
-        stream = islice(epochs, len(rows) * s.prompts, None)
+        s, rows, N = trainer.settings, self.state["metrics"], len(problems)
+        epoch = lru_cache(1)(lambda number: Random(f"epoch {s.seed} {number}").sample(problems, N))
         for round in (bar := progress(range(len(rows) + 1, s.rounds + 1), "SPG", initial=len(rows), total=s.rounds)):
-            rows.append(row := trainer.run_round(list(islice(stream, s.prompts)), round))
+            drawn = [epoch(i // N)[i % N] for i in range((round - 1) * s.prompts, round * s.prompts)]
+            rows.append(row := trainer.run_round(drawn, round))
             if row["skipped_updates"]:
-                say(f"Round {round}: skipped {row['skipped_updates']} update(s) with a non-finite loss or gradient.")
+                say(f"\nRound {round}: skipped {row['skipped_updates']} update(s) with a non-finite loss or gradient.")
             if sum(r["skipped_updates"] for r in rows[-5:]) == 5 * s.updates:
                 raise InputError("every update of the last 5 rounds was non-finite; try a lower --lr")
             if round == s.rounds or (s.eval_every and round % s.eval_every == 0):
@@ -673,12 +654,11 @@ class Run:
                 if merits[-1] == max(merits):
                     self.state["best_round"] = round
                     self.tensors |= {f"best/{k}": p.data.to("cpu", copy=True) for k, p in trainer.weights.items()}
-                    self.export_best(trainer)
             write(self.folder / "metrics.jsonl", rows)
             if round == s.rounds or round % s.save_every == 0:
                 self.save(trainer)
             bar.set_postfix(reward=fmean(r["reward"] for r in rows[-10:]), grad_norm=row["grad_norm"], refresh=False)
-        trainer.model.load_state_dict(self.export_best(trainer), strict=False)
+        trainer.model.load_state_dict({name: self.tensors[f"best/{name}"] for name in trainer.weights}, strict=False)
         say(f"Keeping the weights of round {self.state['best_round']}, which did best on validation.")
 
     def test(self, trainer: Trainer, problems: list[Problem], when: str) -> dict[str, Any]:
@@ -690,21 +670,21 @@ class Run:
         return score
 
 
-def dashed(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def dashed(setting: Any) -> str:
+    return "--" + setting.name.replace("_", "-")
 
 
 def parse_flags(task: Task | None = None, argv: list[str] | None = None, kind: Any = Settings) -> tuple[Task, Any]:
     """A flag beats the task's default, which beats the paper's. A subclass of Settings as `kind` adds flags."""
     parser = argparse.ArgumentParser(usage="%(prog)s [flags]", description="Train with Sandwiched Policy Gradient.")
     parser.error = lambda message: sys.exit(f"error: {message}")  # type: ignore[method-assign, assignment]
-    tasks, groups = {task.name: task} if task else TASKS, cache(parser.add_argument_group)
+    tasks, groups = {task.name: task} if task else TASKS, lru_cache(parser.add_argument_group)
     parser.add_argument("--task", choices=tasks, default=next(iter(tasks)), help="[%(default)s]")
     for f in fields(kind):
         own = dict.fromkeys(f"; {t.name}: {t.defaults[f.name]}" for t in tasks.values() if f.name in t.defaults)
         help = f.metadata["help"] + (f" [{f.default}{''.join(own)}]" if str(f.default) not in ("", "False") else "")
         how: dict = {"action": "store_true"} if f.default is False else {"type": type(f.default)}
-        groups(f.metadata["group"]).add_argument(dashed(f.name), default=argparse.SUPPRESS, help=help, **how)
+        groups(f.metadata["group"]).add_argument(dashed(f), default=argparse.SUPPRESS, help=help, **how)
     given = vars(parser.parse_args(argv))
     task, given = tasks[given.pop("task")], ({"eval_steps": 0} if "denoise_steps" in given else {}) | given
     is_tiny = given.get("tiny") or not ((task.defaults | given).get("model") or torch.cuda.is_available())
@@ -716,11 +696,15 @@ def check_settings(s: Settings) -> None:
         value, (least, most) = getattr(s, f.name), f.metadata["range"]
         if isinstance(value, int | float) and not least <= value <= most:
             limit = f"at most {most:g}" if value > most else f"at least {least:g}"
-            raise InputError(f"{dashed(f.name)} must be {limit}, not {value}")
+            raise InputError(f"{dashed(f)} must be {limit}, not {value}")
     if s.gen_length % s.block_length:
         raise InputError(f"--gen-length {s.gen_length} must be a multiple of --block-length {s.block_length}")
     if s.tiny and (s.model or s.adapter):
         raise InputError("--tiny does not go with --model or --adapter, and an --adapter needs its --model")
+    if s.adapter and not Path(s.adapter, "adapter_model.safetensors").is_file():
+        raise InputError(f"--adapter {s.adapter} must be a folder that holds adapter_model.safetensors")
+    if not os.access(next(p for p in Path(s.out, "x").absolute().parents if os.path.exists(p)), os.W_OK | os.X_OK):
+        raise InputError(f"--out {s.out or 'runs/'} is not a folder that can be written")
     if s.resume and (s.eval_only or not s.out):
         raise InputError("--resume needs --out, and does not go with --eval-only")
 
@@ -766,7 +750,7 @@ def announce(trainer: Trainer, data: Splits, usable: int) -> dict[str, Any]:
     for note in data.notes + [f"Skipping {too_long} training prompt(s) too long for the model."] * bool(too_long):
         say(note)
     versions = {"python": sys.version.split()[0], "torch": torch.__version__, "transformers": version("transformers")}
-    return dict(task=trainer.task.name, settings=asdict(s), device=device, dtype=str(p.dtype), versions=versions)
+    return dict(settings=asdict(s), device=device, ranks=RANKS, dtype=str(p.dtype), versions=versions)
 
 
 def train(
@@ -783,6 +767,7 @@ def train(
             torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")))
         if RANKS > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if device == "cuda" else "gloo")
+            atexit.register(dist.destroy_process_group)
         s.model = s.model or ("" if s.tiny else "GSAI-ML/LLaDA-8B-Instruct")
         s.out = gather([s.out or f"runs/{task.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"])[0]
         base, needs_warm_start = task.for_tiny() if s.tiny else task, s.tiny and s.warm_steps > 0 and model is None
@@ -795,7 +780,7 @@ def train(
         trainer = Trainer(task, model, tokenizer, s, loss, advantage)
         if not (problems := list(filter(trainer.fits, data.train))) and data.train:
             raise InputError(f"no training prompt leaves room for --gen-length {s.gen_length} in the model's context")
-        summary = announce(trainer, data, len(problems))
+        summary = {"task": task.name} | announce(trainer, data, len(problems))
         if not (s.resume or s.eval_only):
             run.save(trainer)  # From here on, --resume works.
         if run.tensors:

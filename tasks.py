@@ -492,7 +492,7 @@ TASKS = {
         demonstrate=countdown_guess,
         tiny_prompt=lambda problem: f"{' '.join(map(str, sorted(problem['numbers'])[::-1]))}={problem['target']:2}",
         tiny_load=countdown_loader(largest=9, targets=range(1, 31)),
-        tiny_defaults=dict(warm_steps=1000, rounds=100, prompts=16, denoise_steps=8),
+        tiny_defaults=dict(warm_steps=1000, rounds=160, prompts=16, temperature=1.3, lr_half_life=100),
     ),
     "gsm8k": question_task("gsm8k", GSM8K_TRAIN, GSM8K_TEST, gsm8k_reward, "%s"),
     "math": question_task("math", MATH_TRAIN, MATH_TEST, math_reward, r"\boxed{%s}", rounds=1000),

@@ -46,7 +46,7 @@ class Lab:
         """Check these fields, and give what a loss is told: the paper's settings otherwise, with mu = 1."""
         for f in fields(self):
             if not (least := f.metadata["range"][0]) <= getattr(self, f.name) < math.inf:
-                raise InputError(f"{spg.dashed(f.name)} must be a finite number of at least {least}")
+                raise InputError(f"{spg.dashed(f)} must be a finite number of at least {least}")
         L, B, V = self.gen_length, self.block_length, self.vocabulary
         s = spg.Settings(gen_length=L, block_length=B, denoise_steps=self.denoise_steps or L, updates=1)
         spg.check_settings(s := replace(s, temperature=self.temperature, light_masking=self.light_masking))
@@ -247,7 +247,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--plot", default="runs/lab.png", help="where to save the plot [%(default)s]")
     for f in fields(Lab):
         help = f"{f.metadata['help']} [{f.default}]"
-        parser.add_argument(spg.dashed(f.name), type=type(f.default), default=f.default, help=help)
+        parser.add_argument(spg.dashed(f), type=type(f.default), default=f.default, help=help)
     flags = parser.parse_args(argv)
     torch.set_num_threads(1)  # The tensors are too small to share out.
     try:

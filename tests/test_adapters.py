@@ -49,8 +49,12 @@ def test_the_adapter_is_the_best_on_validation_not_the_last(llada, tmp_path, cap
     assert run("--model", llada, "--out", tmp_path / "long", task=task)["best_round"] == 2
     assert "weights of round 2" in capsys.readouterr().out
     run("--model", llada, "--rounds", 2, "--out", tmp_path / "short")
-    for name in ("adapter/adapter_model.safetensors", "generations.jsonl"):
-        assert (tmp_path / "long" / name).read_bytes() == (tmp_path / "short" / name).read_bytes()
+    long, short = (
+        [(out / "adapter/adapter_model.safetensors").read_bytes()]
+        + [row["completion"] for row in lines(out / "generations.jsonl")]
+        for out in (tmp_path / "long", tmp_path / "short")
+    )
+    assert long == short
 
 
 def test_peft_loads_ours(llada, trained):

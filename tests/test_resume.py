@@ -1,4 +1,4 @@
-"""A broken run, resumed, must be the unbroken run, bit for bit. Whatever cannot be resumed is refused and left alone."""
+"""A broken run, resumed, must be the unbroken run, bit for bit. What cannot be resumed is refused and left alone."""
 
 import errno
 import os

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from random import Random
+from statistics import mode
 
 import pytest
 import torch
@@ -40,12 +41,13 @@ def count_rows(model):
 
 def test_rows_stop_early_with_the_same_answers(shared):
     model, prompts = spg.load_llada(shared / "reference/llada-mini")[0], random_prompts(0, 12)
-    model.eos_id = 179  # This model writes that token now and then.
-    wanted = [valid(plain_generate(model, prompt, 20, 15, 4), 179) for prompt in prompts]
+    wanted = [plain_generate(model, prompt, 20, 15, 4) for prompt in prompts]
+    model.eos_id = eos = mode(sum(wanted, []))  # This model never ends, so let its commonest token stand for EOS.
+    wanted = [valid(tokens, eos) for tokens in wanted]
     blocks = [(len(tokens) + 3) // 4 for tokens in wanted]
     assert len(set(blocks)) > 2
     calls = count_rows(model)
-    assert [valid(row, 179) for row in spg.generate(model, prompts, 20, 15, 4).tolist()] == wanted
+    assert [valid(row, eos) for row in spg.generate(model, prompts, 20, 15, 4).tolist()] == wanted
     assert sum(rows for rows, _ in calls) == 3 * sum(blocks)
     assert sum(positions for _, positions in calls) == (4 + 2 + 1) * sum(blocks)  # The head sees masked tokens only.
 
