@@ -2,42 +2,40 @@
 
 Such a model predicts the tokens behind [MASK]s. It writes by starting from all masks and revealing a few at each step.
 A policy gradient needs log pi(x), the log-probability of a completion x. Here that is a sum over every order in which
-x could have been revealed, which is out of reach. What we can estimate, by masking x again, are two bounds:
+x could be revealed, which is out of reach. But by masking x again we can estimate its evidence lower and upper bounds:
 
     ELBO(x)  <=  log pi(x)  <=  EUBO(x) + a constant
 
 Raising a floor lifts what stands on it, so good completions get their ELBO raised. But lowering a floor need not lower
 anything: the model can just open the gap. So bad completions get their ceiling, the EUBO, pushed down.
 
-Parts 1 to 6 are the method: settings, maskers, bounds, loss, sampler, loop. Parts 7 to 9 are the machinery that runs
-it: LLaDA, a tiny model for CPUs, files. Equation numbers are those of Wang et al., arXiv 2510.09541v3.
+Parts 1 to 6 are the method: settings, maskers, bounds, loss, sampler, loop. Parts 7 to 9 are the machinery: LLaDA (an
+8B model of this kind), a tiny model for CPUs, files. Equation numbers are those of Wang et al., arXiv 2510.09541v3.
 
-Shapes: n completions, m masked copies of each, L completion length, B block length, T prompt + completion length,
-V vocabulary size, D width, H heads. A completion's *valid* tokens are those up to and including its first EOS.
+Shapes: n completions (g per prompt), m masked copies of each, L completion length, B block length, k still masked in a
+block, T prompt + completion, V vocabulary, D width, H heads. A completion's *valid* tokens run through its first EOS.
 
-The paper gives no finite-sample estimators, so we follow its authors' code, except that we
-  - keep the EUBO in log space (p^beta underflows there, and the gradient becomes NaN);
-  - divide the loss by the whole update's tokens, so that it does not depend on how the batch is cut;
-  - draw fresh masks for each update, as Algorithm 1 says, and choose among a completion's blocks uniformly;
-  - train on a bf16 base without dropout, not a 4-bit one, and pick the final weights on validation, not on the test.
+The paper gives no finite-sample estimators, so we follow its code, which unlike Eq. 4 weights completions by length.
+We depart from that code in that we keep the EUBO in log space (its p^beta underflows), divide the loss by the whole
+update's tokens (so the gradient does not depend on how the batch is cut), draw fresh masks for each update (as
+Algorithm 1 says), choose among a completion's blocks uniformly, and train on a bf16 base, not 4 bits with dropout.
+Unlike the paper we pick the final weights on validation, not on the test. The prompts and graders are our own too.
 """
 
-import argparse, atexit, json, math, os, re, shlex, signal, sys, time, zlib  # noqa: E401, I001
+import argparse, importlib.metadata, json, math, os, re, shlex, signal, sys, time, zlib  # noqa: E401, I001
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache, partial
-from importlib.metadata import version
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, distributed as dist, nn
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
@@ -63,7 +61,7 @@ class Settings:
     copies: int = flag("method", 2, "m: masked copies per completion and update", least=1)
     beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6)
     omega: float = flag("method", 0.5, "the EUBO's share in a bad completion's score; the rest is ELBO", most=1)
-    light_masking: float = flag("method", 0.15, "chance of masking each prompt or earlier-block token", most=1)
+    light_masking: float = flag("method", 0.15, "a regulariser: the share of the context to mask too", most=1)
     lr: float = flag("method", 3e-6, "AdamW's learning rate")
     lr_half_life: int = flag("method", 0, "rounds in which the learning rate halves; 0 keeps it constant")
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled down to this", least=1e-9)
@@ -90,7 +88,7 @@ class Settings:
 
 # ---- 2. The maskers. Both bounds ask how well the model restores a masked copy of x. Which tokens should we mask? ----
 def random_masks(rng: Random, length: int, m: int, block_length: int, light: float) -> list[list[bool]]:
-    """Mask as pretraining does: any number of tokens, anywhere. Returns is_masked (m, length)."""
+    """Mask as pretraining does: any tokens, anywhere. -> is_masked (m, length). Needs no blocks or light."""
     subsets = [set(rng.sample(range(length), rng.randint(1, length))) for _ in range(m)]
     return [[i in subset for i in range(length)] for subset in subsets]
 
@@ -98,7 +96,7 @@ def random_masks(rng: Random, length: int, m: int, block_length: int, light: flo
 def block_masks(rng: Random, length: int, m: int, block_length: int, light: float) -> list[list[bool]]:
     """Mask as the sampler does (Sec. 3.3). Returns is_masked (m, length), for `length` valid tokens.
 
-    The sampler writes block by block, so it never sees a random mask's holes. Each copy here is one moment of its work:
+    Our sampler writes block by block. Biasing the bounds towards the states that it meets, a copy is one such moment:
 
         earlier blocks      the chosen block    later blocks
         a b c d  e # g h    # j # #             # # # #  # # #        (# is masked)
@@ -106,21 +104,21 @@ def block_masks(rng: Random, length: int, m: int, block_length: int, light: floa
     """
     starts = list(range(0, length, block_length))
     rng.shuffle(starts)  # The copies get different blocks while there are enough.
-    masks = []
-    for k in range(m):
-        start = starts[k % len(starts)]
+    is_masked = []
+    for copy in range(m):
+        start = starts[copy % len(starts)]
         size = min(block_length, length - start)
         earlier = [rng.random() < light for _ in range(start)]
         chosen = random_masks(rng, size, 1, size, 0)[0]
-        masks.append(earlier + chosen + [True] * (length - start - size))
-    return masks
+        is_masked.append(earlier + chosen + [True] * (length - start - size))
+    return is_masked
 
 
 # ---- 3. The bounds. p_i is the model's probability of the true token i, and M_i is 1 where that token is masked. ----
-# The weight w is 1 / (share of tokens masked). Every masked valid token is scored, whichever block it is in.
+# E is over masks, and w = 1 / (share masked). Every masked valid token is scored, in whichever block: they come free.
 # Both functions give a figure per token: logp, is_masked (m, n, L), is_valid (n, L) -> (n,).
 def elbo(logp: Tensor, is_masked: Tensor, is_valid: Tensor) -> Tensor:
-    """The lower bound (Eq. 2): ELBO = sum_i E[ w M_i log p_i ]. Per token, that is the mean masked log p."""
+    """The lower bound (Eq. 2): ELBO = sum_i E[ w M_i log p_i ]. Over the length, w cancels: the mean masked log p."""
     is_scored = is_masked & is_valid
     return (logp.where(is_scored, 0).sum(-1) / is_scored.sum(-1).clamp(min=1)).mean(0)
 
@@ -129,13 +127,13 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     """The upper bound (Eq. 7): EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ].
 
     The log has moved outside the mean over copies. So a token's gradient goes to the copies in which it is *likeliest*,
-    the more so the larger beta is, where the ELBO's goes as much to those in which it is already hopeless.
+    the more so the larger beta is, whereas the ELBO gives as much weight to copies in which it is already hopeless.
     Theorem 1 needs beta >= 1 and adds a constant, which is 0 only when beta >= the number of tokens. At the usual beta
     this value is therefore no bound, but it has a bound's gradient. The log of a mean of m copies is also biased low.
     """
     is_scored = is_masked & is_valid
     w = is_valid.sum(-1, keepdim=True) / is_scored.sum(-1, keepdim=True).clamp(min=1)  # (m, n, 1)
-    terms = (beta * logp + (w / len(logp)).log()).where(is_scored, -math.inf)
+    terms = (beta * logp + (w / len(logp)).log()).where(is_scored, -math.inf)  # log(w M p^beta / m)
     is_seen = is_scored.any(0)  # (n, L). A token that no copy masks is left out: it would give log 0.
     per_token = terms.where(is_seen, 0).logsumexp(0).where(is_seen, 0)
     return per_token.sum(-1) / (beta * is_seen.sum(-1).clamp(min=1))
@@ -153,9 +151,9 @@ def sandwich_loss(
 ) -> Tensor:
     """Stand in for log pi with a lower bound where A >= 0, and an upper bound where A < 0 (Eq. 5).
 
-    Either way A * bound <= A * log pi, so we raise a lower bound on the true objective. The EUBO's estimate is biased
-    and noisy, so it is mixed with the ELBO (Eq. 8); the best omega has less gradient variance than either (Prop. 1).
-    There is no ratio, clipping or KL term. Each completion counts in proportion to its length. -> scalar
+    Up to a constant, A * bound <= A * log pi either way, so we raise a lower bound on the true objective. The EUBO's
+    estimate is biased, so it is mixed with the ELBO (Eq. 8); at the best omega the gradient's variance is no more than
+    either's (Prop. 1). There is no ratio, clipping or KL term, though a round's later updates are off-policy.
     """
     lower, upper = elbo(logp, is_masked, is_valid), eubo(logp, is_masked, is_valid, beta)
     score = torch.where(advantages >= 0, lower, omega * upper + (1 - omega) * lower)  # (n,)
@@ -199,15 +197,15 @@ def pad(model: Model, prompts: list[list[int]], completions: list[list[int]], le
 def masked_logp(model: Model, batch: list[Completion], update: Update, masker: Callable) -> tuple[Tensor, ...]:
     """Mask m copies of each completion and score them. Returns logp, is_masked (m, n, L) and is_valid (n, L)."""
     s, m, L = update.settings, update.settings.copies, update.settings.gen_length
-    prompts, masks = [], []
+    prompts, copies = [], []
     for c in batch:
         # A completion has its own random stream, so its masks are the same in any micro-batch and on any rank.
         rng = Random(f"masks {s.seed} {update.round} {update.number} {c.index}")
-        for mask in masker(rng, len(c.tokens), m, s.block_length, s.light_masking):
-            masks.append(mask + [True] * (L - len(mask)))
+        for copy in masker(rng, len(c.tokens), m, s.block_length, s.light_masking):
+            copies.append(copy + [True] * (L - len(copy)))  # What follows EOS is masked, but never scored.
             prompts.append([model.mask_id if rng.random() < s.light_masking else token for token in c.prompt])
     ids, is_real = pad(model, prompts, [c.tokens for c in batch for _ in range(m)], L)  # (n * m, T)
-    is_masked = torch.tensor(masks, device=ids.device)  # (n * m, L)
+    is_masked = torch.tensor(copies, device=ids.device)  # (n * m, L)
     is_valid = ids.new_tensor([len(c.tokens) for c in batch])[:, None] > torch.arange(L, device=ids.device)
     rows, columns = (is_masked & is_valid.repeat_interleave(m, 0)).nonzero(as_tuple=True)
     at = (rows, columns + ids.shape[1] - L)  # The prompt is masked too, but never scored.
@@ -219,19 +217,18 @@ def masked_logp(model: Model, batch: list[Completion], update: Update, masker: C
 
 def spg_loss(model: Model, batch: list[Completion], update: Update, masker: Callable = block_masks) -> LossValue:
     """SPG on one micro-batch: mask, score, sandwich."""
-    batch = [c for c in batch if c.advantage != 0]  # The others have no gradient, so spare them the forward pass.
+    s, batch = update.settings, [c for c in batch if c.advantage != 0]  # A = 0 has no gradient, so spare it the pass.
     if not batch:
         return torch.zeros(()), {}
-    s = update.settings
     logp, is_masked, is_valid = masked_logp(model, batch, update, masker)
     loss = sandwich_loss(logp, is_masked, is_valid, logp.new_tensor([c.advantage for c in batch]), s.beta, s.omega)
     bounds = {"elbo": elbo(logp, is_masked, is_valid), "eubo": eubo(logp, is_masked, is_valid, s.beta)}
-    return loss * is_valid.sum() / update.total_tokens, bounds
+    return loss * is_valid.sum() / update.total_tokens, bounds  # this micro-batch's share of the whole update
 
 
 # ---- 5. The sampler. Write blocks left to right; within one, guess every masked token and keep the best guesses. ----
 def draw(logits: Tensor, temperature: float, uniform: Tensor, mask_id: int) -> tuple[Tensor, Tensor]:
-    """Draw tokens from softmax(logits / temperature). logits (n, k, V), uniform (n, k) -> tokens, their logp (n, k)."""
+    """Sample. logits (n, k, V), uniform (n, k) -> tokens, and their confidence: log p without temperature (n, k)."""
     logp = logits.float().log_softmax(-1)  # Sampling in bf16 would starve rare tokens.
     logp[..., mask_id] = -math.inf
     if temperature == 0:
@@ -259,15 +256,14 @@ def generate(
     ids, is_real = pad(model, prompts, [[]] * len(prompts), gen_length)
     streams = [torch.Generator().manual_seed(seed) for seed in seeds] if seeds else [None] * len(prompts)
     noise = torch.stack([torch.rand(steps, gen_length, 2, generator=stream) for stream in streams]).to(ids.device)
-    first = ids.shape[1] - gen_length
-    is_open = torch.ones(len(ids), dtype=torch.bool, device=ids.device)  # no EOS yet
+    first, is_open = ids.shape[1] - gen_length, torch.ones_like(is_real[:, 0])  # A row is open until it has an EOS.
     for start in range(first, first + gen_length, B):
         x, x_real, x_noise = ids[is_open], is_real[is_open], noise[is_open]
         rows = torch.arange(len(x), device=x.device)[:, None]
         todo = torch.arange(start, start + B, device=x.device).expand(len(x), B)  # each row's k masked positions
-        store = [{"block": slice(start, start + B)}] if cache else []
+        store = [{"block": slice(start, start + B)}] if cache else []  # Each layer adds its (keys, values).
         for step in range(steps):
-            for_token, for_order = x_noise[rows, step, todo - first].unbind(-1)  # (n, k) each
+            for_token, for_order = x_noise[rows, step, todo - first].unbind(-1)  # two uniform numbers, (n, k) each
             logits = model(x, x_real, (rows, todo), *store)  # (n, k, V)
             tokens, confidence = draw(logits, temperature, for_token, model.mask_id)
             order = (for_order if random_order else confidence).argsort(dim=-1, descending=True, stable=True)
@@ -276,12 +272,12 @@ def generate(
             x[rows, todo[:, :keep]] = tokens[:, :keep]
             todo = todo[:, keep:]
         if confidence.isnan().any():
-            raise InputError("the model's logits are not finite: its weights are damaged, or --lr is far too high")
+            raise InputError("the model's logits are not finite: its weights are damaged, or --lr was far too high")
         ids[is_open] = x
         is_open = (ids[:, first:] != model.eos_id).all(-1)  # Nothing after an EOS counts, so such rows are done.
         if not is_open.any():
             break
-    return ids[:, first:].where(ids[:, first:] != model.mask_id, model.eos_id)
+    return ids[:, first:].where(ids[:, first:] != model.mask_id, model.eos_id)  # Skipped blocks become EOS.
 
 
 # ---- 6. The loop (Algorithm 1): roll out, compare, update. ----
@@ -321,6 +317,8 @@ class Trainer:
         steps = self.settings.denoise_steps or self.settings.gen_length // 2
         self.settings = replace(self.settings, denoise_steps=steps, eval_steps=self.settings.eval_steps or steps)
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        for p in self.weights.values() if RANKS > 1 else ():
+            dist.broadcast(p.data, 0)  # All ranks start from rank 0's weights, and then take the same steps.
         self.optimizer = torch.optim.AdamW(self.weights.values(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
 
     def encode(self, text: str) -> list[int]:
@@ -451,9 +449,8 @@ class Network(nn.Module):
         angles = positions[:, None, None] * frequencies  # (T, 1, D / H / 2)
         cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
         for block in self.blocks:  # Nothing attends to the last block's output, so that one can drop the rest.
-            inputs = (x, cos, sin, is_real, at if block is self.blocks[-1] else ..., cache)
-            recompute = self.recompute and torch.is_grad_enabled()
-            x = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
+            f = partial(checkpoint, block, use_reentrant=False) if self.recompute and torch.is_grad_enabled() else block
+            x = f(x, cos, sin, is_real, at if block is self.blocks[-1] else ..., cache)
         return self.ff_out(self.ln_f(x))
 
 
@@ -469,9 +466,9 @@ def check_fit(source: str, found: dict[str, Any], wanted: dict[str, Any]) -> Non
 def reading(source: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+    except Exception as error:  # The Hub, JSON and safetensors each fail in their own ways.
         reason = f"{source} cannot be loaded: {type(error).__name__}: {error}".splitlines()[0]
-        raise InputError(error if isinstance(error, InputError) else reason) from error
+        raise error if isinstance(error, InputError | torch.OutOfMemoryError) else InputError(reason)  # noqa: B904
 
 
 def load_llada(name: str | Path, device: Any = "cpu", dtype: torch.dtype = torch.float32) -> tuple[Network, Any]:
@@ -479,8 +476,9 @@ def load_llada(name: str | Path, device: Any = "cpu", dtype: torch.dtype = torch
     from huggingface_hub import snapshot_download  # These imports take seconds, which the tiny model is spared.
     from transformers import PreTrainedTokenizerFast
 
-    with reading(source := f"--model {name}"):
-        folder = Path(name if Path(name).is_dir() else snapshot_download(str(name), allow_patterns="*.json"))
+    source, is_local = f"--model {name}", os.path.isdir(name)
+    with reading(source):
+        folder = Path(name if is_local else snapshot_download(str(name), allow_patterns=["*.json", "*.jinja"]))
         config = json.loads((folder / "config.json").read_bytes())
         wanted: dict = dict(model_type="llada", block_type="llama", layer_norm_type="rms", activation_type="silu")
         wanted |= dict(rope=True, alibi=False, scale_logits=False, input_emb_norm=False, weight_tying=False)
@@ -488,10 +486,10 @@ def load_llada(name: str | Path, device: Any = "cpu", dtype: torch.dtype = torch
         check_fit(source, {key: config.get(key) for key in wanted}, wanted)
         with torch.device("meta"):
             model = Network(config)
-        need = sum(p.numel() for p in model.parameters()) * dtype.itemsize / 2**30 + 2
+        need = sum(p.numel() for p in model.parameters()) * dtype.itemsize / 2**30 + 4  # with LoRA, Adam and CUDA
         if torch.device(device).type == "cuda" and (free := torch.cuda.mem_get_info(device)[0] / 2**30) < need:
             raise InputError(f"{source} needs over {need:.0f} GiB, but the GPU has {free:.0f} GiB free; try --tiny")
-        if not Path(name).is_dir():
+        if not is_local:
             snapshot_download(str(name), allow_patterns="model*.safetensors")
         index, tensors = folder / "model.safetensors.index.json", {}
         shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
@@ -538,14 +536,13 @@ TINY_DEFAULTS |= dict(gen_length=8, block_length=4, temperature=1.0, light_maski
 
 
 class TinyTokenizer:
-    chat_template, vocabulary = None, ["?", "<mask>", "<eos>", "<answer>", "</answer>", *map(chr, range(32, 127))]
-    ids = {token: i for i, token in enumerate(vocabulary)}
+    chat_template, tokens = None, ["?", "<mask>", "<eos>", "<answer>", "</answer>", *map(chr, range(32, 127))]
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return [self.ids.get(token, 0) for token in re.findall(r"</?answer>|.", text, re.DOTALL)]
+        return [self.tokens.index(t) if t in self.tokens else 0 for t in re.findall(r"</?answer>|.", text, re.DOTALL)]
 
     def decode(self, ids: list[int]) -> str:
-        return "".join(self.vocabulary[i] for i in ids)
+        return "".join(self.tokens[i] for i in ids)
 
 
 def tiny_model() -> Network:
@@ -560,9 +557,7 @@ def tiny_model() -> Network:
 
 def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
     """Stand in for pretraining: imitate the task's demonstrations. That is the ELBO with every advantage at 1."""
-    task, s, rng = trainer.task, trainer.settings, Random(f"warm start {trainer.settings.seed}")
-    if task.demonstrate is None:
-        raise InputError(f"{task.name} has no demonstrations for a warm start: pass --warm-steps 0, or --model")
+    task, s, rng = cast(Any, trainer.task), trainer.settings, Random(f"warm start {trainer.settings.seed}")
     plain = Settings(gen_length=s.gen_length, copies=1, light_masking=0, max_grad_norm=1, seed=s.seed)
     student = Trainer(task, trainer.model, trainer.tokenizer, plain, partial(spg_loss, masker=random_masks))
     for step in (bar := progress(range(s.warm_steps), "warm start")):
@@ -646,7 +641,7 @@ class Run:
             if row["skipped_updates"]:
                 say(f"\nRound {round}: skipped {row['skipped_updates']} update(s) with a non-finite loss or gradient.")
             if sum(r["skipped_updates"] for r in rows[-5:]) == 5 * s.updates:
-                raise InputError("every update of the last 5 rounds was non-finite; try a lower --lr")
+                raise InputError("every update of the last 5 rounds was non-finite; start a new run with a lower --lr")
             if round == s.rounds or (s.eval_every and round % s.eval_every == 0):
                 score = trainer.evaluate(validation, "validation")[0]
                 row |= {f"validation_{k}": value for k, value in score.items() if k.endswith(("accuracy", "reward"))}
@@ -695,8 +690,7 @@ def check_settings(s: Settings) -> None:
     for f in fields(s):
         value, (least, most) = getattr(s, f.name), f.metadata["range"]
         if isinstance(value, int | float) and not least <= value <= most:
-            limit = f"at most {most:g}" if value > most else f"at least {least:g}"
-            raise InputError(f"{dashed(f)} must be {limit}, not {value}")
+            raise InputError(f"{dashed(f)} must be {f'at most {most:g}' if value > most else f'at least {least:g}'}")
     if s.gen_length % s.block_length:
         raise InputError(f"--gen-length {s.gen_length} must be a multiple of --block-length {s.block_length}")
     if s.tiny and (s.model or s.adapter):
@@ -714,10 +708,8 @@ def one_line_failures(s: Settings) -> Iterator[None]:
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cluster's time limit acts as Ctrl-C.
     try:
         yield
-    except InputError as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        sys.exit(f"error: cannot write to --out {s.out}: {error}. Any earlier checkpoint there is unharmed")
+    except (InputError, OSError) as error:  # A full disk is an OSError that names no file.
+        sys.exit(f"error: {error}" + f"; any checkpoint in --out {s.out} is unharmed" * isinstance(error, OSError))
     except torch.OutOfMemoryError:
         sys.exit(f"error: out of memory; lower --batch-tokens {s.batch_tokens} or --rollout-tokens {s.rollout_tokens}")
     except KeyboardInterrupt:
@@ -749,7 +741,7 @@ def announce(trainer: Trainer, data: Splits, usable: int) -> dict[str, Any]:
     say(f"{plan}; {blocks} block(s) of {s.block_length} tokens, with {steps} step(s) each ({eval_steps} in tests)")
     for note in data.notes + [f"Skipping {too_long} training prompt(s) too long for the model."] * bool(too_long):
         say(note)
-    versions = {"python": sys.version.split()[0], "torch": torch.__version__, "transformers": version("transformers")}
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "safetensors")}
     return dict(settings=asdict(s), device=device, ranks=RANKS, dtype=str(p.dtype), versions=versions)
 
 
@@ -765,13 +757,12 @@ def train(
         device = "cuda" if torch.cuda.is_available() and not s.tiny else "cpu"
         if device == "cuda":
             torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")))
-        if RANKS > 1 and not dist.is_initialized():
+        if has_joined := RANKS > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if device == "cuda" else "gloo")
-            atexit.register(dist.destroy_process_group)
-        s.model = s.model or ("" if s.tiny else "GSAI-ML/LLaDA-8B-Instruct")
+        s.model = s.model or ("" if s.tiny else "GSAI-ML/LLaDA-8B-Instruct" if model is None else type(model).__name__)
         s.out = gather([s.out or f"runs/{task.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"])[0]
-        base, needs_warm_start = task.for_tiny() if s.tiny else task, s.tiny and s.warm_steps > 0 and model is None
-        data = base.load(s.train_data, s.eval_data, needs_warm_start or not s.eval_only)
+        is_cold = bool(s.tiny and s.warm_steps and task.demonstrate and model is None)  # so it needs a warm start
+        data = (base := task.for_tiny() if s.tiny else task).load(s.train_data, s.eval_data, is_cold or not s.eval_only)
         run = Run(s, task, data)
         gather([])  # Every rank has looked into the folder before rank 0 writes there.
         torch.manual_seed(s.seed)
@@ -785,7 +776,7 @@ def train(
             run.save(trainer)  # From here on, --resume works.
         if run.tensors:
             run.restore(trainer)
-        elif needs_warm_start:
+        elif is_cold:
             warm_start(trainer, problems)
         if not s.eval_only:
             run.state["before"] = run.state["before"] or run.test(trainer, data.test, "before")
@@ -795,6 +786,8 @@ def train(
         summary["after"] = run.test(trainer, data.test, "after")
         write(run.folder / "summary.json", json.dumps(summary, indent=2).encode())
         say(f"The run's files are in {s.out}")
+        if has_joined:
+            dist.destroy_process_group()
         return summary
 
 

@@ -1,7 +1,7 @@
 """The four tasks of the SPG paper: their data, prompts and rewards. docs/tasks.md is the reference.
 
 RL learns whatever the reward pays for. So training and testing share one verdict, a right answer always outranks a
-wrong one, and model text is data: it is parsed within fixed limits, and never run.
+wrong one, and model text is data: it is parsed within fixed limits, and never run. Start at TASKS, at the end.
 """
 
 import csv
@@ -54,7 +54,7 @@ class Task:
     is_correct: Callable[[Problem, str], bool]
     defaults: dict[str, Any] = field(default_factory=dict)  # settings of spg.py that differ for this task
     figures: Callable[[Problems, list[str]], dict[str, float]] = lambda problems, texts: {}  # scores beside accuracy
-    demonstrate: Callable[[Problem, Random], str] | None = None  # an answer for the tiny model's warm start
+    demonstrate: Callable[[Problem, Random], str] | None = None  # an answer for spg.py's tiny CPU model to imitate
     tiny_prompt: Callable[[Problem], str] | None = None
     tiny_load: Loader | None = None
     tiny_defaults: dict[str, Any] = field(default_factory=dict)
@@ -137,7 +137,7 @@ def plain(answer: str) -> str:
     return values[-1] if is_working else ", ".join(values)  # so a hedge is a list, which equals no single value
 
 
-def evaluate(text: str) -> Any:
+def value_of(text: str) -> Any:
     """The value of a plain or LaTeX expression, or None. It is an exact Fraction unless it has roots or letters."""
     tokens = ["", *reversed(re.findall(r"[0-9]*\.?[0-9]+|\\?[a-z]{3,}|\\pi|\S", text))]  # a stack; "" is the end
 
@@ -185,7 +185,7 @@ def equivalent(given: str, reference: str) -> bool:
         return a.group(2, 4) == b.group(2, 4) and len(ours) == len(theirs) and all(map(equivalent, ours, theirs))
     if ("_" in given) != ("_" in reference):  # a number's base may go unsaid
         given, reference = (re.sub(r"(?<=\d)_\{?\d+\}?$", "", text) for text in (given, reference))
-    if (value := evaluate(given)) is not None and (wanted := evaluate(reference)) is not None:
+    if (value := value_of(given)) is not None and (wanted := value_of(reference)) is not None:
         # Many questions say "simplify". An answer with more terms than the reference has left the work undone.
         terms, wanted_terms = (len(re.findall(r"[\w)}] *[-+]", text)) for text in (given, reference))
         tolerance = 1e-13 * abs(wanted) if isinstance(value - wanted, float) else 0
@@ -278,7 +278,7 @@ def loader(train: Source, test: Source, parse: Parser, key: Callable = repr, sha
             raise InputError(f"nothing is left to train on: all of {train_file or 'the data'} overlaps the test set")
         spare = sum(map(len, groups.values())) // 2  # validation takes keys out of training, never over half of it
         for name in Random(0).sample(list(groups), len(groups)):
-            wanted = min(share(name), min(len(splits.test), 256) - len(splits.validation))  # problems with this key
+            wanted = min(share(name), min(len(splits.test), 256) - len(splits.validation))  # `share` caps it per key
             if wanted and (spare := spare - len(groups[name])) >= 0:
                 splits.validation += groups.pop(name)[:wanted]
         return replace(splits, train=[problem for group in groups.values() for problem in group])
@@ -342,7 +342,7 @@ def countdown_reward(problem: Problem, text: str) -> float:
     """1 if correct, 0.1 for an expression of the right numbers with another value. Any `= n` is ignored."""
     expression = re.sub(r"^\d* *=|=.*", "", plain(find_answer(text))).replace("x", "*")
     symbols = re.findall(r"[0-9]+|[^-+*/()\[\]{} ]", expression.replace(r"\frac{", "{"))
-    if sorted(symbols) != sorted(map(str, problem["numbers"])) or (value := evaluate(expression)) is None:
+    if sorted(symbols) != sorted(map(str, problem["numbers"])) or (value := value_of(expression)) is None:
         return 0.0
     return 1.0 if value == problem["target"] else 0.1
 
@@ -379,7 +379,7 @@ def countdown_guess(problem: Problem, rng: Random) -> str:
     """A flawed teacher: 60% of the time, or when its short search finds no solution, it just multiplies the numbers."""
     n, search, patience = sorted(map(str, problem["numbers"]))[::-1], Random(0), 0 if rng.random() < 0.6 else 150
     tries = ("".join(search.choice("+-*/") + x for x in search.sample(n, len(n)))[1:] for _ in range(patience))
-    return TAGGED % next((text for text in tries if evaluate(text) == problem["target"]), "*".join(n))
+    return TAGGED % next((text for text in tries if value_of(text) == problem["target"]), "*".join(n))
 
 
 # ---- Sudoku: a 4x4 grid is 16 digits, row by row, with 0 for a blank ----

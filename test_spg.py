@@ -1,6 +1,7 @@
 """SPG's claims, checked on a masked diffusion model so small that every sum can be written out.
 
 Read it beside spg.py: the sections follow the same order. Nothing here needs a network or a GPU.
+As in the paper, n is the number of tokens. spg.py's bounds are per token, so they are multiplied by n here.
 """
 
 import math
@@ -53,7 +54,7 @@ def exact_log_likelihood(model, x):
 
 
 def exact_mean(model, x, f):
-    """E[ w M_i f(p_i) ] for each token i. Under that process a set of k masks has weight (k-1)! (n-k)! / n!."""
+    """E[ w M_i f(p_i) ] for each token i. A set of k masks has chance 1 / (n C(n, k)) and weight w = n / k."""
     n, total = len(x), 0
     for k in range(1, n + 1):
         for masked in combinations(range(n), k):
@@ -142,6 +143,21 @@ def test_worked_example():
     assert 2 * spg.elbo(*copies).item() == approx(-2.4079, abs=1e-4)
     for beta, expected in [(1, -1.3863), (1.5, -1.0864), (2, -0.8916)]:
         assert 2 * spg.eubo(*copies, beta).item() == approx(expected, abs=1e-4)
+
+
+def test_lowering_the_elbo_can_raise_the_likelihood_and_lowering_the_eubo_does_not():
+    """The paper's motive. As above, but one weight sets p = 0.9 and 1 - p: the ELBO falls as p goes to 1."""
+    theta = torch.tensor(math.log(9), requires_grad=True)
+    easy, hard, zero = theta.sigmoid().log(), (-theta).sigmoid().log(), torch.tensor(0.0)
+    logp = torch.stack([easy, zero, zero, hard, hard, easy, hard, easy]).view(4, 1, 2)
+    is_masked = torch.tensor([[True, False], [False, True], [True, True], [True, True]])[:, None]
+    is_valid, likelihood = torch.ones(1, 2, dtype=torch.bool), ((2 * easy).exp() + (2 * hard).exp()) / 2
+
+    def slope(value):
+        return torch.autograd.grad(value.sum(), theta, retain_graph=True)[0]
+
+    assert slope(spg.elbo(logp, is_masked, is_valid)) < 0 < slope(likelihood)
+    assert slope(spg.eubo(logp, is_masked, is_valid, 1.5)) > 0
 
 
 @pytest.mark.parametrize("n", [2, 3, 4])

@@ -150,10 +150,12 @@ def test_the_tiny_models_prompts_and_teachers(write):
     problem = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
     assert sudoku.prompt(problem) == problem["puzzle"] and sudoku.load("", "", False).preamble == ""
     answers = Counter(sudoku.demonstrate(problem, rng) for _ in range(1000))
-    assert len(answers) == 2 and 550 < answers["<answer>1234143221341324</answer>"] < 650
+    assert {answer.replace("4", "1") for answer in answers} == {"<answer>1231311221131321</answer>"}
+    assert len(answers) == 8 and 300 < answers["<answer>1231341221131321</answer>"] < 390  # three blank 4s: 0.7 ** 3
     problem = {"numbers": [3, 5, 7], "target": 8}
-    assert countdown.prompt(problem) == "3 5 7= 8"
-    assert all(countdown.reward(problem, countdown.demonstrate(problem, rng)) >= 0.1 for _ in range(50))
+    assert countdown.prompt(problem) == "7 5 3= 8"
+    rewards = Counter(countdown.reward(problem, countdown.demonstrate(problem, rng)) for _ in range(200))
+    assert set(rewards) == {0.1, 1} and 55 < rewards[1] < 105
     for task in (TASKS["gsm8k"].for_tiny(), TASKS["math"].for_tiny()):
         splits = task.load("", write([{"question": "50% of {8}?", "answer": 4}]), False)
         assert task.prompt(splits.test[0]) == "50% of {8}?" and "pipeline" in splits.notes[0]

@@ -122,6 +122,6 @@ def test_a_small_gpu_is_told_before_the_weights_are_downloaded(tmp_path, monkeyp
     fetched = []
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda _, **only: fetched.append(only) or tmp_path)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (15 * 2**30, 16 * 2**30))
-    with pytest.raises(InputError, match="needs over 17 GiB, but the GPU has 15"):
+    with pytest.raises(InputError, match="needs over 19 GiB, but the GPU has 15"):
         spg.load_llada("some/llada", "cuda", torch.bfloat16)
-    assert fetched == [{"allow_patterns": "*.json"}]
+    assert fetched == [{"allow_patterns": ["*.json", "*.jinja"]}]

@@ -30,6 +30,7 @@ def one_round(llada, task, problems, batch_tokens):
 
 
 def be_a_rank(llada, folder):
+    torch.distributed.init_process_group("gloo")
     graded, written, replace_file = [], [], Path.replace
     Path.replace = lambda self, target: written.append(target.name) or replace_file(self, target)
     counting = replace(LETTERS, is_correct=lambda problem, text: graded.append(problem["question"]) or True)
@@ -42,10 +43,13 @@ def be_a_rank(llada, folder):
     def overflow_on_rank_1(model, batch, update):
         return spg.spg_loss(model, batch, update)[0] + (torch.inf if spg.RANK else 0), {}
 
+    torch.manual_seed(spg.RANK)  # A model that the caller builds may differ between ranks.
+    own = spg.Trainer(LETTERS, spg.tiny_model(), None, spg.Settings()).weights["wte.weight"].data
     skipped = make_trainer(llada, loss=overflow_on_rank_1).run_round(PROBLEMS, 1)["skipped_updates"]
     tensors = {name: one_round(llada, *case) for name, case in CASES.items()}
-    save_file(tensors | model.state_dict(), folder / f"{spg.RANK}.safetensors")
+    save_file(tensors | model.state_dict() | {"own": own}, folder / f"{spg.RANK}.safetensors")
     (folder / f"{spg.RANK}.json").write_text(json.dumps({"graded": graded, "written": written, "skipped": skipped}))
+    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="module")

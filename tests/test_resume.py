@@ -131,7 +131,10 @@ def test_a_full_disk_leaves_the_last_checkpoint(finished, tmp_path, monkeypatch)
             raise OSError(errno.ENOSPC, "No space left on device")
 
     run("--tiny", "--rounds", 2, "--out", tmp_path)
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="cannot write to --out .*No space left"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(SystemExit, match="No space left.*checkpoint in --out .* is unharmed"),
+    ):
         patch.setattr(os, "fsync", full)
         run("--tiny", "--out", tmp_path, "--resume")
     run("--tiny", "--out", tmp_path, "--resume")
