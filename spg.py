@@ -531,8 +531,9 @@ def load_adapter(model: Model, folder: str | Path) -> None:
 
 
 # ---- 8. The tiny model: the same network, small enough to train in full on a CPU. A task may override these. ----
-TINY_DEFAULTS = dict(tiny=True, warm_steps=20, rounds=5, prompts=8, updates=1, lr=5e-4, max_grad_norm=1.0, beta=1.0)
-TINY_DEFAULTS |= dict(gen_length=8, block_length=4, temperature=1.0, light_masking=0.0, lr_half_life=40, eval_every=0)
+TINY_DEFAULTS = dict(tiny=True, warm_steps=20, rounds=5, prompts=12, updates=1, beta=1.0, lr=5e-4, lr_half_life=200)
+TINY_DEFAULTS |= dict(gen_length=8, block_length=4, denoise_steps=4, temperature=1.0, max_grad_norm=1.0, eval_every=0)
+TINY_DEFAULTS |= dict(light_masking=0.0, save_every=40)  # Light masking would hide a puzzle's clues.
 
 
 class TinyTokenizer:
@@ -549,9 +550,8 @@ def tiny_model() -> Network:
     """Unlike LLaDA it also learns a table of positions: on a grid, where a token stands is most of what it means."""
     config = dict(d_model=64, n_heads=4, n_layers=3, mlp_hidden_size=128, rms_norm_eps=1e-5, rope_theta=100)
     config |= dict(embedding_size=100, mask_token_id=1, eos_token_id=2, max_sequence_length=4096)
-    model = Network(config, learn_positions=True)
-    for name, p in model.named_parameters():  # It learns much faster when what feeds the residual stream starts small.
-        p.data *= 0.05 if re.search(r"wte|wpe|\d\.\w+_out", name) else 1
+    for name, p in (model := Network(config, learn_positions=True)).named_parameters():
+        p.data *= 0.05 if re.search(r"wte|wpe|\d\.\w+_out", name) else 1  # A quiet residual stream learns much faster.
     return model
 
 

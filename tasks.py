@@ -481,7 +481,7 @@ TASKS = {
         demonstrate=sudoku_guess,
         tiny_prompt=itemgetter("puzzle"),
         tiny_load=lambda *files: replace(load_sudoku(*files), preamble=""),
-        tiny_defaults=dict(warm_steps=1200, rounds=60, gen_length=20, block_length=10, denoise_steps=6, eval_steps=20),
+        tiny_defaults=dict(warm_steps=1200, rounds=80, lr=1.3e-4, gen_length=20, block_length=10, eval_steps=20),
     ),
     "countdown": Task(
         "countdown",

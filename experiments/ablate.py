@@ -68,9 +68,9 @@ ALL = dict.fromkeys((*HEADLINE, "half-chosen-block"), 5) | dict.fromkeys(
     ("elbo", "eubo", "no-negatives", "random-masks"), 3
 )
 # Two updates a round, so that the baselines' ratios and clipping take part. Four blocks, so that the maskers differ.
-SUDOKU = "--updates 2 --block-length 5 --denoise-steps 4"
+SUDOKU = "--updates 2 --prompts 8 --lr-half-life 40 --block-length 5 --denoise-steps 4"
 STUDIES = {
-    "default": Study("sudoku", "", dict.fromkeys(("spg", "cache", "shuffled-rewards"), 3), learning_rates=(5e-4,)),
+    "default": Study("sudoku", "", dict.fromkeys(("spg", "cache", "shuffled-rewards"), 3), learning_rates=(1.3e-4,)),
     "sudoku": Study("sudoku", f"{SUDOKU} --rounds 16 --eval-steps 20", ALL, block_lengths=(5, 10, 20)),
     "countdown": Study("countdown", "--updates 2 --rounds 30 --prompts 8", ALL, block_lengths=(2, 4, 8)),
     "blind": Study("blind", f"{SUDOKU} --rounds 40", dict.fromkeys((*HEADLINE, "no-negatives"), 3)),
