@@ -1,45 +1,39 @@
-"""A task of your own, in one file: sort five digits. It gets all of spg.py's flags, checkpoints and ranks.
+"""A task of your own, in one file: name the digit that occurs most often. It gets all of spg.py's flags, checkpoints and ranks.
 
 python -m examples.custom_task                                    # the tiny model, without a GPU
 python -m examples.custom_task --model GSAI-ML/LLaDA-8B-Instruct
 """
 
 from random import Random
+from statistics import multimode
 
 import spg
-from tasks import Problem, Task, find_answer, loader
+from tasks import Problem, Task, find_answer, get, loader
 
 
 def problems(count: int) -> list[Problem]:
+    """Seven shuffled digits from 1 to 5, of which at least four are the same."""
     rng = Random(count)
-    return [{"digits": "".join(rng.choices("123456", k=5))} for _ in range(count)]
+    draws = (4 * [rng.choice("12345")] + rng.choices("12345", k=3) for _ in range(count))
+    return [{"digits": "".join(rng.sample(digits, 7))} for digits in draws]
 
 
 def reward(problem: Problem, text: str) -> float:
-    """The share of places that are right. Partial credit gives a weak model something to climb."""
-    answer, wanted = "".join(find_answer(text).split()), sorted(problem["digits"])
-    return sum(a == b for a, b in zip(answer, wanted)) / max(len(answer), len(wanted))
+    return float(find_answer(text) in multimode(problem["digits"]))
 
 
 TASK = Task(
-    "sort",
+    "commonest",
     # The last argument reads a row of --train-data or --eval-data. The loader keeps test problems out of training.
-    load=loader(lambda: problems(5000), lambda: problems(256), lambda row: {"digits": str(row["digits"])}),
-    prompt=lambda problem: f"Sort the digits of {problem['digits']}, smallest first, inside <answer></answer> tags.",
+    load=loader(lambda: problems(5000), lambda: problems(256), lambda row: {"digits": get(row, "digits")}),
+    prompt=lambda problem: f"Which digit is commonest in {problem['digits']}? Put it inside <answer></answer> tags.",
     reward=reward,
     is_correct=lambda problem, text: reward(problem, text) == 1,
     defaults={"gen_length": 32, "rounds": 100},
-    # The rest is for the tiny model. Its warm start shows the format, with digits that ignore the problem.
+    # The rest is for the tiny model. Its warm start shows only the format: the digit in it ignores the problem.
     tiny_prompt=lambda problem: problem["digits"],
-    demonstrate=lambda problem, rng: f"<answer>{''.join(rng.choices('123456', k=5))}</answer>",
-    tiny_defaults={
-        "warm_steps": 100,
-        "rounds": 200,
-        "prompts": 16,
-        "denoise_steps": 2,
-        "lr": 1e-3,
-        "lr_half_life": 100,
-    },
+    demonstrate=lambda problem, rng: f"<answer>{rng.choice('12345')}</answer>",
+    tiny_defaults={"warm_steps": 100, "rounds": 150, "prompts": 24, "gen_length": 4, "denoise_steps": 1, "lr": 3e-4},
 )
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ classifier's probability of "positive". It pays nothing for sense or variety: re
 
 from functools import cache
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import spg
-from tasks import Problem, Task, loader, read_problems
+from tasks import Problem, Task, loader
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TRAIN = "movie food service book room staff show game music trip city weather car phone class story ending driver"
@@ -31,18 +30,21 @@ class Denoiser(nn.Module):
         super().__init__()
         self.bert, self.cls_id, self.context = bert.eval(), tokenizer.cls_token_id, 500  # eval: no dropout
         self.mask_id, self.eos_id = tokenizer.mask_token_id, tokenizer.sep_token_id
-        bert.get_input_embeddings().requires_grad_(False)  # a third of the weights, of which few would ever be used
+        self.full_stop = tokenizer.convert_tokens_to_ids(".")
+        layers = next(module for module in bert.requires_grad_(False).modules() if isinstance(module, nn.ModuleList))
+        layers[-2:].requires_grad_(True)  # Training only the top two layers halves the cost of an update.
 
     def forward(self, ids: Tensor, is_real: Tensor, at: Any, cache: Any = None) -> Tensor:
-        """The model expects [CLS] text [SEP] from position 0. So move each row's padding from the left to the right."""
+        """The model knows `[CLS] a sentence . [SEP]`, from position 0. So frame each row, and pad it on the right."""
         T, padding = ids.shape[1], (~is_real).sum(-1, keepdim=True)
-        columns = torch.arange(T + 2, device=ids.device)
-        framed = nn.functional.pad(ids, (1, 1), value=self.eos_id).gather(1, (columns + padding).clamp(max=T + 1))
+        columns, framed = torch.arange(T + 3, device=ids.device), nn.functional.pad(ids, (1, 2), value=self.eos_id)
+        framed[:, -2] = self.full_stop
+        framed = framed.gather(1, (columns + padding).clamp(max=T + 2))
         framed[:, 0] = self.cls_id
         # Picking out the positions just before the vocabulary's matrix spares most of the head's work.
         moved = (at[0], at[1] + 1 - padding[at[0], 0])
         with self.bert.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][moved]):
-            return self.bert(input_ids=framed, attention_mask=columns < T + 2 - padding).logits
+            return self.bert(input_ids=framed, attention_mask=columns < T + 3 - padding).logits
 
 
 @cache
@@ -52,29 +54,40 @@ def load(name: str, kind: Any) -> tuple[Any, Any]:
         return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
+@cache
 @torch.no_grad()
-def positivity(problem: Problem, text: str) -> float:
+def judged(sentence: str) -> float:
     judge, tokenizer = load(JUDGE, AutoModelForSequenceClassification)
-    inputs = tokenizer(f"{problem['opening']} {text}", return_tensors="pt", truncation=True)
-    return judge(**inputs).logits.softmax(-1)[0, judge.config.label2id["POSITIVE"]].item()
+    logits = judge(**tokenizer(sentence, return_tensors="pt", truncation=True)).logits
+    return logits.softmax(-1)[0, judge.config.label2id["POSITIVE"]].item()
+
+
+def positivity(problem: Problem, text: str) -> float:
+    return judged(f"{problem['opening']} {text}.")
 
 
 def openings(subjects: str) -> list[Problem]:
-    return [
-        {"opening": " ".join(words)} for words in product(("the", "our"), subjects.split(), ("was", "is", "seemed"))
-    ]
+    return [{"opening": " ".join(words)} for words in product(("the", "our"), subjects.split(), ("was", "seemed"))]
 
 
-SETTINGS = dict(rounds=40, prompts=4, updates=1, gen_length=8, block_length=4, temperature=1.0, light_masking=0.0)
+SETTINGS = dict(rounds=20, prompts=4, updates=1, gen_length=4, block_length=2, temperature=1.0, light_masking=0.0)
 TASK = Task(
     "positive",
     loader(lambda: openings(TRAIN), lambda: openings(TEST), lambda row: {"opening": row["opening"]}),
     prompt=lambda problem: problem["opening"],
     reward=positivity,
     is_correct=lambda problem, text: positivity(problem, text) > 0.5,
-    defaults=SETTINGS | dict(model="distilbert/distilbert-base-uncased", lr=2e-5, eval_every=0, save_every=50),
+    defaults=SETTINGS
+    | dict(model="distilbert/distilbert-base-uncased", denoise_steps=4, lr=1e-4, eval_every=0, save_every=50),
     figures=lambda problems, texts: {"distinct_share": len(set(texts)) / len(texts)},
 )
+
+
+def show(when: str, model: Denoiser, tokenizer: Any, s: spg.Settings) -> None:
+    texts = [problem["opening"] for problem in openings(TEST)[::7]]
+    prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    rows = spg.generate(model, prompts, s.gen_length, s.denoise_steps, s.block_length).tolist()
+    spg.say("\n  ".join([f"{when}:", *(f"{text} | {tokenizer.decode(row)}" for text, row in zip(texts, rows))]))
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
@@ -85,9 +98,10 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
             raise spg.InputError("--cache, --adapter and --tiny do not apply to a masked language model")
         bert, tokenizer = load(settings.model, AutoModelForMaskedLM)
         load(JUDGE, AutoModelForSequenceClassification)
-    summary = spg.train(TASK, Denoiser(bert, tokenizer), tokenizer, settings=settings)
-    for row in read_problems(Path(summary["settings"]["out"], "generations.jsonl"))[::4] if spg.RANK == 0 else []:
-        spg.say(f"  {row['problem']['opening']} | {row['completion']}")
+    model = Denoiser(bert, tokenizer)
+    show("Before", model, tokenizer, settings)
+    summary = spg.train(TASK, model, tokenizer, settings=settings)
+    show("After", model, tokenizer, settings)
     return summary
 
 

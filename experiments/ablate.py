@@ -73,7 +73,7 @@ STUDIES = {
     "default": Study("sudoku", "", dict.fromkeys(("spg", "cache", "shuffled-rewards"), 3), learning_rates=(1.3e-4,)),
     "sudoku": Study("sudoku", f"{SUDOKU} --rounds 16 --eval-steps 20", ALL, block_lengths=(5, 10, 20)),
     "countdown": Study("countdown", "--updates 2 --rounds 30 --prompts 8", ALL, block_lengths=(2, 4, 8)),
-    "blind": Study("blind", f"{SUDOKU} --rounds 40", dict.fromkeys((*HEADLINE, "no-negatives"), 3)),
+    "blind": Study("blind", f"{SUDOKU} --rounds 30", dict.fromkeys(HEADLINE, 3)),
 }
 
 

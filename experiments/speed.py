@@ -131,9 +131,9 @@ def note_passes(model: spg.Model) -> list[tuple]:
     passes = []
 
     def note(_: Any, inputs: tuple) -> None:
-        ids, _, at, store = (*inputs, None, None)[:4]
+        ids, at, store = inputs[0], inputs[2] if inputs[2:] else None, inputs[3] if inputs[3:] else {}
         scored = ids.numel() if at is None else at[1].numel()
-        passes.append((*ids.shape, scored, bool(store) and model.blocks[0] in store, torch.is_grad_enabled()))
+        passes.append((*ids.shape, scored, model.blocks[0] in store, torch.is_grad_enabled()))
 
     model.register_forward_pre_hook(note)
     return passes
@@ -150,8 +150,9 @@ def count_flops(passes: list[tuple], width: int, layers: int, recompute: bool) -
         alike = [p for p in passes if p[1:2] + p[3:] == (T, is_cached, has_gradient)]
         ids = torch.ones(n := sum(p[0] for p in alike), T, dtype=torch.long, device="meta")
         at = (ids.new_zeros(sum(p[2] for p in alike)),) * 2
-        stored = model.wte.weight.new_zeros(n, model.blocks[0].heads, T, model.head_width)
-        store = {"block": slice(T - 32, T), **dict.fromkeys(model.blocks, (stored, stored))}
+        stored = model.wte.weight.new_zeros(n, width // model.head_width, T, model.head_width)
+        store: dict = {block: (stored, stored) for block in model.blocks}
+        store["block"] = slice(T - 32, T)
         with torch.set_grad_enabled(has_gradient), FlopCounterMode(display=False) as counter:
             logits = model(ids, None, at, store if is_cached else None)
             if has_gradient:
@@ -195,7 +196,7 @@ def measure(case: Case, is_ours: bool, flags: argparse.Namespace) -> dict[str, t
         timed[part] = time.perf_counter() - began, passes.copy(), memory
     sizes = (flags.width, flags.layers), (4096, 32)
     result = {
-        part: (seconds, *(count_flops(seen, *size, case.recompute) for size in sizes), peak)
+        part: (seconds, *(count_flops(seen, D, layers, case.recompute) for D, layers in sizes), peak)
         for part, (seconds, seen, peak) in timed.items()
     }
     *amounts, peaks = zip(*result.values())

@@ -16,11 +16,8 @@ from experiments import ablate, plot, report, speed
 
 
 def test_the_custom_task_runs_unchanged_on_both_models(llada, tmp_path):
-    assert [custom_task.reward({"digits": "31221"}, f"<answer>{x}</answer>") for x in ("11223", "11", "")] == [
-        1,
-        0.4,
-        0,
-    ]
+    rewards = [custom_task.reward({"digits": "3122252"}, f"<answer>{x}</answer>") for x in ("2", "3", "22", "")]
+    assert rewards == [1, 0, 0, 0]
     (tmp_path / "test.csv").write_text("digits,note\n31221,a\n65432,b\n")
     for name, model in {"tiny": ["--tiny", "--warm-steps", 2], "llada": ["--model", llada]}.items():
         flags = ["--rounds", 1, "--prompts", 1, "--eval-data", tmp_path / "test.csv", "--out", tmp_path / name]
@@ -31,13 +28,15 @@ def test_the_masked_lm_wrapper_gives_each_padded_row_its_own_logits():
     torch.manual_seed(0)
     bert = BertForMaskedLM(BertConfig(vocab_size=30, hidden_size=16, num_hidden_layers=1, num_attention_heads=2))
     model, prompts = (
-        masked_lm.Denoiser(bert, Namespace(cls_token_id=1, sep_token_id=2, mask_token_id=3)),
+        masked_lm.Denoiser(
+            bert, Namespace(cls_token_id=1, sep_token_id=2, mask_token_id=3, convert_tokens_to_ids=lambda _: 4)
+        ),
         [[7], [8, 9, 5]],
     )
     ids, is_real = spg.pad(model, prompts, [[6], []], 2)
     logits = model(ids, is_real, (torch.tensor([[0], [1]]), torch.tensor([[3, 4], [3, 4]])))
-    for row, alone in zip(logits, ([1, 7, 6, 3, 2], [1, 8, 9, 5, 3, 3, 2])):
-        torch.testing.assert_close(row, bert(torch.tensor([alone])).logits[0, -3:-1])
+    for row, alone in zip(logits, ([1, 7, 6, 3, 4, 2], [1, 8, 9, 5, 3, 3, 4, 2])):
+        torch.testing.assert_close(row, bert(torch.tensor([alone])).logits[0, -4:-2])
 
 
 def test_the_masked_lm_trains_on_real_weights(tmp_path):
@@ -50,7 +49,9 @@ def test_the_masked_lm_trains_on_real_weights(tmp_path):
         pytest.skip(f"the Hub cannot be reached: {error}")
     assert good > 0.9 and bad < 0.1
     (tmp_path / "test.jsonl").write_text('{"opening": "the hotel was"}\n')
-    masked_lm.main(f"--rounds 1 --prompts 1 --eval-data {tmp_path / 'test.jsonl'} --out {tmp_path / 'run'}".split())
+    masked_lm.main(
+        f"--rounds 1 --prompts 1 --group-size 3 --eval-data {tmp_path / 'test.jsonl'} --out {tmp_path / 'run'}".split()
+    )
     (row,) = lines(tmp_path / "run/metrics.jsonl")
     assert row["grad_norm"] > 0 and 0 < row["reward"] < 1
     (tmp_path / "run/checkpoint.safetensors").unlink()  # most of a gigabyte
@@ -79,10 +80,10 @@ def test_counted_flops_match_a_hand_count(is_cached):
 
 def test_the_runner_searches_on_validation_and_picks_up_where_it_stopped(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
-    task = replace(custom_task.TASK, load=lambda *_: replace(data, test=data.test[:8], validation=data.validation[:8]))
+    task = replace(custom_task.TASK, load=lambda *_: replace(data, test=data.test[:8], validation=data.validation[:40]))
     data, started = custom_task.TASK.load("", "", True), []
-    monkeypatch.setitem(ablate.STARTS, "sort", (task, "--warm-steps 30"))
-    study = ablate.Study("sort", "--rounds 2 --prompts 2", {"spg": 2, "d1": 2}, (1e-4, 1e-1), (8,))
+    monkeypatch.setitem(ablate.STARTS, "custom", (task, "--warm-steps 60"))
+    study = ablate.Study("custom", "--rounds 2 --prompts 4", {"spg": 2, "d1": 2}, (1e-4, 1e-1), (4,))
     monkeypatch.setitem(ablate.STUDIES, "quick", study)
     ablate.run_all(tmp_path, ["quick"], map)
     found = {lr: json.loads((tmp_path / f"quick-spg-0-{lr}-validation.json").read_text()) for lr in (1e-4, 1e-1)}
