@@ -1,4 +1,4 @@
-"""A task of your own, in one file: name the digit that occurs most often. It gets all of spg.py's flags, checkpoints and ranks.
+"""A task of your own, in one file: name the commonest digit. It gets all of spg.py's flags, checkpoints and ranks.
 
 python -m examples.custom_task                                    # the tiny model, without a GPU
 python -m examples.custom_task --model GSAI-ML/LLaDA-8B-Instruct

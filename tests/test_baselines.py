@@ -152,7 +152,7 @@ def run(out, rounds, method="d1", **options):
     loss, advantage = METHODS[method]()
     spg.train(task, None, None, loss, advantage, replace(settings, out=str(out), rounds=rounds, **options))
     tensors = safetensors.torch.load_file(out / "checkpoint.safetensors")
-    return {name.removeprefix("weight/"): t for name, t in tensors.items() if name.startswith("weight/")}
+    return {name.removeprefix("now/"): t for name, t in tensors.items() if name.startswith("now/")}
 
 
 @pytest.mark.parametrize("kind", ["tiny", "llada"])

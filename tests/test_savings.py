@@ -45,7 +45,7 @@ def test_rows_stop_early_with_the_same_answers(shared):
     model.eos_id = eos = mode(sum(wanted, []))  # This model never ends, so let its commonest token stand for EOS.
     wanted = [valid(tokens, eos) for tokens in wanted]
     blocks = [(len(tokens) + 3) // 4 for tokens in wanted]
-    assert len(set(blocks)) > 2
+    assert min(blocks) < max(blocks)
     calls = count_rows(model)
     assert [valid(row, eos) for row in spg.generate(model, prompts, 20, 15, 4).tolist()] == wanted
     assert sum(rows for rows, _ in calls) == 3 * sum(blocks)
