@@ -671,9 +671,7 @@ def dashed(setting: Any) -> str:
 
 def parse_flags(task: Task | None = None, argv: list[str] | None = None, kind: Any = Settings) -> tuple[Task, Any]:
     """A flag beats the task's default, which beats the paper's. A subclass of Settings as `kind` adds flags."""
-    parser = argparse.ArgumentParser(
-        usage="%(prog)s [flags]", description="[Defaults] are for LLaDA; --tiny has its own."
-    )
+    parser = argparse.ArgumentParser(usage="%(prog)s [flags]", description="Train with SPG. [Defaults] are LLaDA's.")
     parser.error = lambda message: sys.exit(f"error: {message}")  # type: ignore[method-assign, assignment]
     tasks, groups = {task.name: task} if task else TASKS, lru_cache(parser.add_argument_group)
     parser.add_argument("--task", choices=tasks, default=next(iter(tasks)), help="[%(default)s]")
