@@ -11,6 +11,7 @@ import json
 import math
 import sys
 from collections import defaultdict
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -55,7 +56,8 @@ def print_study(results: Results, headline: str) -> None:
 def draw(studies: dict[str, Results], path: Path) -> None:
     size = (4.2 * len(studies), 7)
     figure, axes = pyplot().subplots(2, len(studies), figsize=size, squeeze=False, layout="tight")
-    colours = {v: f"C{i}" for i, v in enumerate(dict.fromkeys(v for s in reversed(studies.values()) for v in s))}
+    variants = dict.fromkeys(variant for results in reversed(studies.values()) for variant in results)
+    colours = dict(zip(variants, cycle([*(f"C{i}" for i in range(10)), "navy", "black"])))
     for (name, results), curves, bars in zip(studies.items(), *axes):
         key = headline_of(results)
         for variant, seeds in results.items():
