@@ -26,7 +26,6 @@ from tqdm import tqdm
 
 import spg
 from experiments.baselines import METHODS
-from experiments.estimators import half_chosen_block_loss
 from tasks import TAGGED, TASKS, Problem, Splits, Task
 
 LEARNING_RATES = (1e-4, 3e-4, 1e-3)
@@ -48,7 +47,6 @@ STARTS = {  # the warm starts: a task, and its flags
     "blind": (replace(TASKS["sudoku"], demonstrate=blind_guess), "--warm-steps 400"),
 }
 VARIANTS = METHODS | {
-    "half-chosen-block": lambda: (half_chosen_block_loss, spg.group_advantages),
     "shuffled-rewards": lambda: (spg.spg_loss, shuffled_advantages),
     "cache": METHODS["spg"],
 }
@@ -64,9 +62,7 @@ class Study:
 
 
 HEADLINE = ("spg", "d1", "wd1", "unigrpo")
-ALL = dict.fromkeys((*HEADLINE, "half-chosen-block"), 5) | dict.fromkeys(
-    ("elbo", "eubo", "no-negatives", "random-masks"), 3
-)
+ALL = dict.fromkeys(HEADLINE, 5) | dict.fromkeys(("elbo", "eubo", "no-negatives", "random-masks"), 3)
 # Two updates a round, so that the baselines' ratios and clipping take part. Four blocks, so that the maskers differ.
 SUDOKU = "--updates 2 --prompts 8 --lr-half-life 40 --block-length 5 --denoise-steps 4"
 STUDIES = {

@@ -23,7 +23,6 @@ from torch import Tensor
 
 import spg
 from examples.toy import Toy, gradient, rank, sampler_distribution, save_plot, sequences
-from experiments import estimators
 from experiments.baselines import METHODS, Advantage
 from spg import Completion, Loss, LossValue, Update
 from tasks import InputError
@@ -172,9 +171,6 @@ ESTIMATORS = {
     "no-light-masking": Estimator.of(spg.spg_loss, light_masking=0.0),
     **{name: Estimator(METHODS[name]) for name in ("random-masks", "no-negatives", "d1", "wd1", "unigrpo")},
     "unigrpo-mu=4": Estimator(METHODS["unigrpo"], {"updates": 4}),
-    "own-chance": Estimator.of(estimators.own_chance_loss),
-    "half-chosen-block": Estimator.of(estimators.half_chosen_block_loss),
-    "chosen-block": Estimator.of(estimators.chosen_block_loss),
 }
 
 

@@ -3,14 +3,13 @@
 import math
 import sys
 from itertools import permutations
-from random import Random
 
 import pytest
 import torch
 
 import spg
 from examples import sandwich, toy
-from experiments import estimators, lab
+from experiments import lab
 
 SMALL = ["--models", "2", "--rounds", "2", "--pretrain-steps", "2", "--gen-length", "4", "--block-length", "2"]
 
@@ -92,37 +91,6 @@ def test_the_best_omega_is_the_foot_of_the_parabola(case):
     best = lab.mask_variance(case, [])[0].item()
     left, foot, right, _ = lab.mask_variance(case, [best - 0.1, best, best + 0.1]).tolist()
     assert foot < left == pytest.approx(right)
-
-
-def mean_score(loss, model, tokens, advantage=1.0, n=3000, **settings):
-    """What the loss puts in place of log pi, averaged over masks."""
-    batch = [spg.Completion([], tokens, advantage, i) for i in range(n)]
-    s = spg.Settings(gen_length=model.length, block_length=2, **settings)
-    return -loss(model, batch, spg.Update(s, 1, 0, n * len(tokens), n))[0].item() * len(tokens) / advantage
-
-
-def test_the_chosen_block_is_unbiased_for_the_blocks_elbos_with_a_short_last_block():
-    model = toy.Toy(4, 2, seed=3)
-    first = [([2, 2, 2, 2], 0, 1), ([1, 2, 2, 2], 1, 0), ([2, 2, 2, 2], 1, 0), ([2, 0, 2, 2], 0, 1)]  # its two orders
-    exact = sum(token_logp(model, *step) for step in first) / 2 + token_logp(model, [1, 0, 2, 2], 2, 1)
-    assert mean_score(estimators.chosen_block_loss, model, [1, 0, 1], light_masking=0) == pytest.approx(exact, rel=0.03)
-
-
-def test_half_chosen_block_is_half_spg():
-    losses = estimators.half_chosen_block_loss, estimators.chosen_block_loss, spg.spg_loss
-    half, chosen, paper = (mean_score(f, toy.Toy(4, 2, 3), [1, 0, 1, 1], -1.0, 20, light_masking=0) for f in losses)
-    assert half == pytest.approx((chosen + paper) / 2, rel=1e-5)
-
-
-def test_the_masking_chance_is_the_maskers():
-    masks = torch.tensor(spg.block_masks(Random(0), 8, 9000, 3, 0.15)).float()
-    assert torch.allclose(estimators.masking_chance(torch.tensor([8]), 12, 3, 0.15)[0, :8], masks.mean(0), atol=0.02)
-
-
-def test_own_chance_counts_each_token_once():
-    model = toy.Toy(4, 2, seed=3)
-    model.read.data.zero_()  # Every token now has probability 1/2.
-    assert mean_score(estimators.own_chance_loss, model, [1, 0, 1]) == pytest.approx(3 * math.log(0.5), rel=0.03)
 
 
 def test_the_lab_runs_every_estimator_and_does_without_matplotlib(monkeypatch, capsys, tmp_path):
