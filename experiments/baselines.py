@@ -93,7 +93,7 @@ def swapped(model: Model, weights: Weights) -> Iterator[None]:
 
 
 def reference_weights(model: Model, update: Update) -> Weights:
-    """The weights before RL. A resumed model no longer has them, so round 1 leaves them in the run's folder."""
+    """The weights before RL. A resumed model has lost them, so round 1 leaves them in the run's folder."""
     path, weights = Path(update.settings.out, "reference.safetensors"), snapshot(model)
     if update.settings.out and update.round == 1:
         spg.write(path, safetensors.torch.save(weights))
