@@ -1,0 +1,136 @@
+"""What commit 4bb77ea offered and stored must keep working. released/record.py recorded it."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import re
+import runpy
+import sys
+import tarfile
+from functools import reduce
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import LETTERS, lines
+from safetensors.torch import load_file
+
+import spg
+from experiments import baselines
+from tasks import TASKS
+
+RELEASED = Path(__file__).with_name("released")
+INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+
+
+@pytest.mark.parametrize("module", INTERFACE["names"])
+def test_every_name_is_there_and_takes_the_same_arguments(module):
+    for name, arguments in INTERFACE["names"][module].items():
+        value = reduce(getattr, name.split("."), importlib.import_module(module))
+        if arguments is None:
+            continue
+        then = arguments.split()
+        now = list(inspect.signature(value).parameters.values())
+        assert [p.name for p in now[: len(then)]] == [a.rstrip("=") for a in then], name
+        for p in now:
+            if p.default is p.empty:
+                assert p.name in then, f"{name} now demands {p.name}"
+            if p.kind is p.KEYWORD_ONLY:
+                assert f"{p.name}=" not in then, f"{name} refuses {p.name} by position"
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("command", INTERFACE["flags"])
+def test_every_command_has_its_flags(command, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [command, "--help"])
+    with pytest.raises(SystemExit):
+        runpy.run_module(command, run_name="__main__", alter_sys=True)
+    listed = re.findall(r"--[a-z-]+", capsys.readouterr().out)
+    assert set(INTERFACE["flags"][command]) <= set(listed)
+
+
+def test_each_setting_keeps_its_group_and_default():
+    now = {f.name: [f.metadata["group"], f.default] for f in dataclasses.fields(spg.Settings)}
+    assert {name: now[name] for name in INTERFACE["settings"]} == INTERFACE["settings"]
+
+
+@pytest.mark.parametrize("label", INTERFACE["splits"])
+def test_the_generated_splits_are_the_same(label):
+    task = TASKS[label.split()[-1]]
+    data = (task.for_tiny() if "tiny" in label else task).load("", "", True)
+    assert spg.checksum(data.train, data.validation, data.test) == INTERFACE["splits"][label]
+
+
+# ---- Stored runs ----
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Work in a folder that holds the release's runs, and the model that they were trained from."""
+    with tarfile.open(RELEASED / "runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # They were made on a CPU.
+    return tmp_path
+
+
+def own_model(settings=None):
+    model, tokenizer = spg.load_llada("llada")
+    spg.add_lora(model, 4, 8)
+    spg.train(LETTERS, model, tokenizer, settings=settings)
+
+
+def d1():
+    settings = spg.parse_flags(LETTERS, kind=baselines.Settings)[1]
+    spg.train(LETTERS, None, None, *baselines.METHODS["d1"](), settings)
+
+
+def assert_went_on_as_it_would_have(name, rounds):
+    """Rounding differs between machines, and grows. So only the first `rounds` are compared."""
+    found, wanted = lines(f"{name}/metrics.jsonl"), lines(f"{name}-whole/metrics.jsonl")
+    assert len(found) == len(wanted)
+    for ours, theirs in zip(found[:rounds], wanted):
+        for key in theirs.keys() - {"seconds"}:
+            assert ours[key] == theirs[key] or abs(ours[key] - theirs[key]) < 1e-4, (ours, key)
+
+    ours, theirs = (
+        json.loads(Path(f, "summary.json").read_text()) for f in (name, f"{name}-whole")
+    )
+    assert ours["before"] == theirs["before"]
+    assert ours["after"]["accuracy"] == pytest.approx(theirs["after"]["accuracy"], abs=0.03)
+    assert ours.keys() >= theirs.keys() and ours["after"].keys() >= theirs["after"].keys()
+    answers = lines(f"{name}/generations.jsonl")
+    assert answers[0].keys() >= lines(f"{name}-whole/generations.jsonl")[0].keys()
+
+
+@pytest.mark.parametrize(
+    "name, start, flags, rounds",
+    [
+        ("tiny", spg.main, "--task sudoku", 44),
+        ("lora", lambda: spg.train(LETTERS), "--model llada --seed 3", 4),
+        ("own-model", own_model, "", 4),
+        ("own-model", lambda: own_model(own_settings()), "", 4),
+        ("d1", d1, "--model llada --method d1", 4),
+    ],
+)
+def test_a_stopped_run_resumes(stored, monkeypatch, name, start, flags, rounds):
+    monkeypatch.setattr(sys, "argv", ["spg.py", *flags.split(), "--out", name, "--resume"])
+    start()
+    assert_went_on_as_it_would_have(name, rounds)
+
+
+def own_settings():
+    return spg.Settings(**LETTERS.defaults, out="own-model", resume=True)
+
+
+def test_a_stored_adapter_loads_whole_and_gives_the_same_answers(stored):
+    model = spg.load_llada("llada")[0]
+    spg.load_adapter(model, "lora/adapter")
+    for name, tensor in load_file("lora/adapter/adapter_model.safetensors").items():
+        assert model.get_parameter(name.removeprefix(spg.PEFT_PREFIX)).equal(tensor)
+
+    flags = ["--model", "llada", "--adapter", "lora-whole/adapter", "--eval-only", "--out", "test"]
+    spg.train(LETTERS, settings=spg.parse_flags(LETTERS, flags)[1])
+    found, wanted = lines("test/generations.jsonl"), lines("lora-whole/generations.jsonl")
+    assert [row["completion"] for row in found] == [row["completion"] for row in wanted]
