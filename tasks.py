@@ -13,7 +13,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import cache, partial
 from operator import add, itemgetter, mul, sub, truediv
@@ -25,59 +25,11 @@ from urllib.request import urlopen
 
 from tqdm import tqdm
 
-Problem = dict[str, Any]
-Problems = list[Problem]
+from spg_support.errors import InputError
+from spg_support.task import Loader, Problem, Problems, Splits, Task
+
 Source = Callable[[], Problems]  # makes or downloads a built-in set
 Parser = Callable[[dict[str, Any]], Problem]  # reads a row of a file; it raises on a bad row, or gives {} to skip one
-Loader = Callable[[str, str, bool], "Splits"]  # (training file or "", test file or "", whether the run trains)
-
-
-class InputError(ValueError):
-    """A fault that the user can mend. The message is the one line that they see."""
-
-
-@dataclass
-class Splits:
-    train: Problems
-    validation: Problems
-    test: Problems
-    preamble: str = ""  # goes before every prompt
-    notes: list[str] = field(default_factory=list)  # lines to show the user
-
-
-@dataclass(frozen=True)
-class Task:
-    name: str
-    load: Loader
-    prompt: Callable[[Problem], str]  # the user's message, before the chat template
-    reward: Callable[[Problem, str], float]
-    is_correct: Callable[[Problem, str], bool]
-    defaults: dict[str, Any] = field(default_factory=dict)  # settings of spg.py that differ for this task
-    figures: Callable[[Problems, list[str]], dict[str, float]] = lambda problems, texts: {}  # scores beside accuracy
-    demonstrate: Callable[[Problem, Random], str] | None = None  # an answer for spg.py's tiny CPU model to imitate
-    tiny_prompt: Callable[[Problem], str] | None = None
-    tiny_load: Loader | None = None
-    tiny_defaults: dict[str, Any] = field(default_factory=dict)
-
-    def for_tiny(self) -> "Task":
-        prompt, load = self.tiny_prompt or self.prompt, self.tiny_load or self.load
-        return replace(self, prompt=prompt, load=load, defaults=self.tiny_defaults or self.defaults)
-
-    def checked_reward(self, problem: Problem, text: str) -> float:
-        """The reward, for certain a finite number: one NaN would spoil the advantages of its whole group."""
-        try:
-            if math.isfinite(reward := self.reward(problem, text)):
-                return float(reward)
-            raise ValueError(f"{reward} is not a finite number")
-        except Exception as error:
-            raise InputError(f"the {self.name} reward failed on {problem!r:.200}: {error!r}") from error
-
-    def score(self, problems: Problems, texts: list[str], verdicts: list[bool]) -> dict[str, Any]:
-        """Accuracy with its 95% Wilson interval, which keeps a sensible width at 0% and 100%."""
-        right, n, z = sum(verdicts), len(verdicts), 1.96
-        centre, spread = right + z**2 / 2, z * math.sqrt(right * (n - right) / max(n, 1) + z**2 / 4)
-        interval = [max(0.0, (centre - spread) / (n + z**2)), min(1.0, (centre + spread) / (n + z**2))]
-        return {"accuracy": right / max(n, 1), "n": n, "interval": interval, **self.figures(problems, texts)}
 
 
 # ---- Finding and comparing answers ----

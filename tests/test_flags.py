@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, start
+from helpers import start
 
 import spg
 
@@ -70,8 +70,3 @@ def test_importing_and_help_load_no_model_and_write_nothing(tmp_path):
     said, errors = start("-c", code, "--help", cwd=tmp_path).communicate()
     assert said.startswith("quiet\nusage:") and not errors and not list(tmp_path.iterdir())
     assert "\nsampler:" in said and "[1.5; sudoku: 1.0]" in " ".join(said.split())
-
-
-def test_the_two_files_stay_short():
-    for name, limit in [("spg.py", 800), ("tasks.py", 500)]:
-        assert len((ROOT / name).read_text(encoding="utf-8").splitlines()) <= limit

@@ -1,0 +1,88 @@
+"""What the training loop needs to know about a task. tasks.py fills this in four times."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import Any
+
+from spg_support.errors import InputError
+
+Problem = dict[str, Any]
+Problems = list[Problem]
+
+
+@dataclass
+class Splits:
+    train: Problems
+    validation: Problems
+    test: Problems
+    preamble: str = ""  # goes before every prompt
+    notes: list[str] = field(default_factory=list)  # lines to show the user
+
+
+# Takes the user's training file or "", their test file or "", and whether the run trains.
+Loader = Callable[[str, str, bool], Splits]
+
+
+def no_figures(problems: Problems, texts: list[str]) -> dict[str, float]:
+    return {}
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    load: Loader
+    prompt: Callable[[Problem], str]  # the user's message, before the chat template
+    reward: Callable[[Problem, str], float]
+    is_correct: Callable[[Problem, str], bool]
+    defaults: dict[str, Any] = field(default_factory=dict)  # settings that differ for this task
+    figures: Callable[[Problems, list[str]], dict[str, float]] = no_figures  # beside accuracy
+
+    # The rest is for the tiny model: an answer that its warm start imitates, and replacements
+    # for three of the fields above.
+    demonstrate: Callable[[Problem, Random], str] | None = None
+    tiny_prompt: Callable[[Problem], str] | None = None
+    tiny_load: Loader | None = None
+    tiny_defaults: dict[str, Any] = field(default_factory=dict)
+
+    def for_tiny(self) -> "Task":
+        """This task as the tiny model meets it."""
+        return replace(
+            self,
+            prompt=self.tiny_prompt or self.prompt,
+            load=self.tiny_load or self.load,
+            defaults=self.tiny_defaults or self.defaults,
+        )
+
+    def with_preamble(self, preamble: str) -> "Task":
+        """This task, with a text such as worked examples before every prompt."""
+        return replace(self, prompt=lambda problem: preamble + self.prompt(problem))
+
+    def checked_reward(self, problem: Problem, text: str) -> float:
+        """The reward, for certain a finite number: one NaN would spoil its whole group."""
+        try:
+            reward = self.reward(problem, text)
+            if not math.isfinite(reward):
+                raise ValueError(f"{reward} is not a finite number")
+            return float(reward)
+        except Exception as error:
+            message = f"the {self.name} reward failed on {problem!r:.200}: {error!r}"
+            raise InputError(message) from error
+
+    def score(self, problems: Problems, texts: list[str], verdicts: list[bool]) -> dict[str, Any]:
+        """The accuracy with its 95% interval, and the task's own figures."""
+        right = sum(verdicts)
+        n = len(verdicts)
+        score = {"accuracy": right / max(n, 1), "n": n, "interval": wilson_interval(right, n)}
+        return score | self.figures(problems, texts)
+
+
+def wilson_interval(right: int, n: int) -> list[float]:
+    """A 95% interval for a share. Unlike the usual one, it keeps its width at 0% and 100%."""
+    z = 1.96
+    centre = right + z**2 / 2
+    spread = z * math.sqrt(right * (n - right) / max(n, 1) + z**2 / 4)
+    lowest = (centre - spread) / (n + z**2)
+    highest = (centre + spread) / (n + z**2)
+    return [max(0.0, lowest), min(1.0, highest)]
