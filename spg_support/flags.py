@@ -1,0 +1,122 @@
+"""The command line: each field of the settings is a flag. `parse` says which value wins."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from dataclasses import Field, fields
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from spg_support.resuming import stored_settings
+from spg_support.settings import dashed
+from spg_support.task import Task
+from spg_support.tiny import TINY_DEFAULTS
+
+if TYPE_CHECKING:
+    from spg import Settings
+
+
+# ---- Which value wins ----
+
+
+def parse(
+    tasks: dict[str, Task], argv: list[str] | None, kind: type[Settings], has_model: bool
+) -> tuple[Task, Settings]:
+    """Each setting comes from the first of these that has it:
+
+    1. the command line;
+    2. on --resume, the checkpoint;
+    3. the task's defaults, or with the tiny model its `tiny_defaults` and then TINY_DEFAULTS;
+    4. the field's own default, which is the paper's.
+
+    `has_model` says that the caller brings a model, so that we need not fall back on the tiny one.
+    """
+    given = vars(make_parser(tasks, kind).parse_args(argv))
+
+    stored = {}
+    if given.get("resume") and given.get("out"):
+        stored = stored_settings(given["out"], tasks, kind)
+    chosen = stored | given
+
+    first_task = next(iter(tasks))
+    task = tasks[chosen.pop("task", first_task)]
+    defaults = defaults_for(task, chosen, has_model)
+    return task, kind(**(defaults | chosen))
+
+
+def defaults_for(task: Task, chosen: dict[str, Any], has_model: bool) -> dict[str, Any]:
+    names_a_model = bool((task.defaults | chosen).get("model"))
+    has_alternative = has_model or names_a_model or torch.cuda.is_available()
+    is_tiny = chosen.get("tiny", not has_alternative)
+
+    if is_tiny:
+        defaults = TINY_DEFAULTS | task.for_tiny().defaults
+    else:
+        defaults = dict(task.defaults)
+
+    # Whoever sets --denoise-steps means the tests' steps too, unless they also say otherwise.
+    if "denoise_steps" in chosen:
+        defaults["eval_steps"] = 0
+    return defaults
+
+
+# ---- The parser ----
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, without the page of usage before it."""
+
+    def error(self, message: str) -> NoReturn:
+        sys.exit(f"error: {message}")
+
+
+def make_parser(tasks: dict[str, Task], kind: type[Settings]) -> Parser:
+    """A parser whose result holds only the flags that were given."""
+    parser = Parser(
+        usage="%(prog)s [flags]",
+        description="Train with SPG. [Defaults] are LLaDA's. --no-X turns the switch --X off.",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("--task", choices=tasks, help=f"[{next(iter(tasks))}]")
+
+    titles = dict.fromkeys(setting.metadata["group"] for setting in fields(kind))
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for setting in fields(kind):
+        group = groups[setting.metadata["group"]]
+        help = help_for(setting, tasks)
+        if isinstance(setting.default, bool):
+            add_switch(group, setting, help)
+        else:
+            group.add_argument(dashed(setting), type=type(setting.default), help=help)
+    return parser
+
+
+def add_switch(group: argparse._ArgumentGroup, setting: Field, help: str) -> None:
+    on = dashed(setting)
+    if setting.default:  # Such a switch also takes a value, as in --X False.
+        group.add_argument(on, nargs="?", const=True, type=truth, metavar="True|False", help=help)
+    else:
+        group.add_argument(on, action="store_true", help=help)
+
+    off = on.replace("--", "--no-", 1)
+    group.add_argument(off, dest=setting.name, action="store_false", help=argparse.SUPPRESS)
+
+
+def truth(text: str) -> bool:
+    return text.lower() not in ("", "0", "false", "no", "off")
+
+
+def help_for(setting: Field, tasks: dict[str, Task]) -> str:
+    """The help, then the default and each task's own: `the exponent [1.5; sudoku: 1.0]`."""
+    help = setting.metadata["help"]
+    if setting.default is False or setting.default == "":
+        return help
+
+    defaults = [str(setting.default)]
+    by_name = {task.name: task for task in tasks.values()}  # A task may go by two names.
+    for task in by_name.values():
+        if setting.name in task.defaults:
+            defaults.append(f"{task.name}: {task.defaults[setting.name]}")
+    return f"{help} [{'; '.join(defaults)}]"

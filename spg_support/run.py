@@ -1,0 +1,219 @@
+"""A run's folder and history: its log, its validations, its checkpoints and its two tests."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from spg_support import checkpoint, console, ranks, report, resuming
+from spg_support.console import say
+from spg_support.errors import InputError, check_fit
+from spg_support.failures import CHECKPOINT_FILE
+from spg_support.lora import save_adapter
+from spg_support.storage import write
+from spg_support.task import Problem, Splits, Task
+
+if TYPE_CHECKING:
+    from spg import Settings, Trainer
+
+ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+PATIENCE = 5  # rounds of nothing but non-finite updates, after which a run stops
+
+
+class Run:
+    def __init__(self, s: Settings, task: Task, data: Splits) -> None:
+        """Open the folder that --out names. Nothing is written yet."""
+        self.folder = Path(s.out)
+        self.path = self.folder / CHECKPOINT_FILE
+        self.data = data
+        self.summary: dict[str, Any] = {"task": task.name}
+        self.tensors: dict[str, Tensor] = {}
+
+        # Data files may move before a run is resumed. It is their contents that count.
+        fixed = resuming.fixed_flags(s)
+        fixed["--task"] = task.name
+        fixed["checksum of the data"] = checkpoint.checksum(data.train, data.validation, data.test)
+        self.state = checkpoint.State(
+            fixed=fixed,
+            changeable=resuming.changeable_flags(s),
+            before=None,
+            best_round=0,
+            metrics=[],
+        )
+
+        if s.resume:
+            self.reopen(s)
+        elif self.holds_a_run():
+            raise InputError(
+                f"--out {s.out} already holds a run: add --resume, or choose another folder"
+            )
+
+    def holds_a_run(self) -> bool:
+        names = (CHECKPOINT_FILE, "metrics.jsonl", "summary.json")
+        return any((self.folder / name).exists() for name in names)
+
+    def reopen(self, s: Settings) -> None:
+        """Take up the checkpoint's history, if it is that of the run which `s` describes."""
+        stored, self.tensors = checkpoint.load(self.path)
+        resuming.check_unchanged(s, self.state["fixed"], stored["fixed"])
+        stored["changeable"] = self.state["changeable"]
+        self.state = stored
+
+        # The last round is always validated. Without a best round, there must be one to come.
+        done = len(stored["metrics"])
+        fewest_rounds = done if stored["best_round"] else done + 1
+        if s.rounds < fewest_rounds:
+            raise InputError(f"--rounds must be above the {done} that the checkpoint has run")
+
+    # ---- The start and the end ----
+
+    def begin(self, trainer: Trainer) -> list[Problem]:
+        """Announce the run, and claim its folder. Returns the problems that it can train on."""
+        s = trainer.settings
+        problems = [problem for problem in self.data.train if trainer.fits(problem)]
+        if self.data.train and not problems:
+            raise InputError(
+                f"no training prompt leaves room for --gen-length {s.gen_length}"
+                " in the model's context"
+            )
+        self.summary |= report.announce(trainer, self.data, len(problems))
+
+        ranks.wait_for_all()  # Every rank has looked into the folder before rank 0 writes there.
+        if not s.resume and not s.eval_only:
+            self.save(trainer)  # From here on, --resume works.
+        return problems
+
+    def test_before(self, trainer: Trainer) -> None:
+        if self.state["before"] is None:
+            self.state["before"] = self.test(trainer, self.data.test, "before")
+        self.save(trainer)
+
+    def finish(self, trainer: Trainer) -> dict[str, Any]:
+        """Test the final weights, and write the summary."""
+        if not trainer.settings.eval_only:
+            self.summary["before"] = self.state["before"]
+            self.summary["best_round"] = self.state["best_round"]
+        self.summary["after"] = self.test(trainer, self.data.test, "after")
+
+        write(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
+        say(f"The run's files are in {trainer.settings.out}")
+        return self.summary
+
+    def test(self, trainer: Trainer, problems: list[Problem], when: str) -> dict[str, Any]:
+        score, answers = trainer.evaluate(problems, f"test {when}")
+        write(self.folder / "generations.jsonl", answers)
+        report.show_test(when, score, answers[0])
+        return score
+
+    # ---- The rounds ----
+
+    def learn(self, trainer: Trainer, problems: list[Problem], validation: list[Problem]) -> None:
+        """The same as `trainer.learn`, which has the loop."""
+        trainer.learn(problems, validation, self)
+
+    def remaining_rounds(self, last: int) -> Iterator[int]:
+        """Count from the first round that is not yet recorded, with a progress bar."""
+        rows = self.state["metrics"]
+        done = len(rows)
+        bar = console.progress(range(done + 1, last + 1), "SPG", initial=done, total=last)
+        for round in bar:
+            yield round
+            recent_reward = fmean(row["reward"] for row in rows[-10:])
+            bar.set_postfix(reward=recent_reward, grad_norm=rows[-1]["grad_norm"], refresh=False)
+
+    def record(self, trainer: Trainer, metrics: dict[str, Any], validation: list[Problem]) -> None:
+        """Log a round. Validate and save, if either is due."""
+        s = trainer.settings
+        round = metrics["round"]
+        is_last = round == s.rounds
+        self.state["metrics"].append(metrics)
+        self.check_health(s)
+
+        if is_last or (s.eval_every and round % s.eval_every == 0):
+            self.validate(trainer, validation)
+        write(self.folder / "metrics.jsonl", self.state["metrics"])
+        if is_last or round % s.save_every == 0:
+            self.save(trainer)
+
+    def check_health(self, s: Settings) -> None:
+        rows = self.state["metrics"]
+        skipped = rows[-1]["skipped_updates"]
+        if skipped:
+            cause = "a non-finite loss or gradient"
+            say(f"\nRound {len(rows)}: skipped {skipped} update(s) with {cause}.")
+
+        recently_skipped = sum(row["skipped_updates"] for row in rows[-PATIENCE:])
+        if recently_skipped == PATIENCE * s.updates:
+            raise InputError(
+                f"every update of the last {PATIENCE} rounds was non-finite;"
+                " start a new run with a lower --lr"
+            )
+
+    def validate(self, trainer: Trainer, validation: list[Problem]) -> None:
+        """Score the latest round, and remember its weights unless an earlier one did better."""
+        rows = self.state["metrics"]
+        latest = rows[-1]
+        if validation:
+            score, _ = trainer.evaluate(validation, "validation")
+            for name, value in score.items():
+                if name.endswith(("accuracy", "reward")):
+                    latest[f"validation_{name}"] = value
+
+        if not validation or merit(latest) == max(merit(row) for row in rows):
+            self.state["best_round"] = latest["round"]
+            for name, weight in trainer.weights.items():
+                self.tensors[f"best/{name}"] = weight.data.to("cpu", copy=True)
+
+    def return_to_best(self, trainer: Trainer) -> None:
+        for name, weight in trainer.weights.items():
+            weight.data.copy_(self.tensors[f"best/{name}"])
+
+        best_round = self.state["best_round"]
+        was_validated = "validation_accuracy" in self.state["metrics"][best_round - 1]
+        reason = "which did best on validation" if was_validated else "the last"
+        say(f"Keeping the weights of round {best_round}, {reason}.")
+
+    # ---- The weights ----
+
+    def has_weights(self) -> bool:
+        """False for a new run, and for one that was stopped before its first test was over."""
+        return bool(self.tensors)
+
+    def save(self, trainer: Trainer) -> None:
+        if ranks.RANK > 0:
+            return
+
+        lora_config = getattr(trainer.model, "lora", None)
+        if lora_config and self.state["best_round"]:
+            best = checkpoint.of_kind(self.tensors, "best")
+            save_adapter(self.folder / "adapter", lora_config, best)
+
+        # Until the first test is over, the weights follow from the settings and need no saving.
+        if self.state["before"]:
+            for name, weight in trainer.weights.items():
+                self.tensors[f"now/{name}"] = weight.data
+                for kind, tensor in trainer.optimizer.state[weight].items():
+                    self.tensors[f"{kind}/{name}"] = tensor
+        checkpoint.save(self.path, self.state, self.tensors)
+
+    def restore(self, trainer: Trainer) -> None:
+        """Put the checkpoint's weights and optimiser state into the trainer."""
+        stored = checkpoint.of_kind(self.tensors, "now")
+        check_fit(checkpoint.name_of(self.path), stored, trainer.weights)
+
+        for name, weight in trainer.weights.items():
+            weight.data.copy_(stored[name])
+            for kind in ADAM_STATE:
+                tensor = self.tensors.get(f"{kind}/{name}")
+                if tensor is not None:  # Adam has no state before its first step.
+                    trainer.optimizer.state[weight][kind] = tensor.to(weight.device)
+
+
+def merit(row: dict[str, Any]) -> tuple[float, float]:
+    """Rounds are ranked by validation accuracy, and then reward. Unvalidated ones come last."""
+    return row.get("validation_accuracy", -1), row.get("validation_reward", 0)

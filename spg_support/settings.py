@@ -1,0 +1,68 @@
+"""How a setting is declared, and which values are refused. spg.py lists the settings themselves."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import Field, field, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from spg_support.errors import InputError
+from spg_support.lora import WEIGHTS_FILE
+
+if TYPE_CHECKING:
+    from spg import Settings
+
+
+def flag(group: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
+    """A field of the settings. On --resume, only the groups "run" and "memory" may change."""
+    return field(default=default, metadata={"group": group, "help": help, "range": (least, most)})
+
+
+def dashed(setting: Field) -> str:
+    return "--" + setting.name.replace("_", "-")
+
+
+def with_step_counts(s: Settings) -> Settings:
+    """A copy of the settings in which the numbers of steps stand in place of their 0s."""
+    denoise_steps = s.denoise_steps or s.gen_length // 2
+    return replace(s, denoise_steps=denoise_steps, eval_steps=s.eval_steps or denoise_steps)
+
+
+def check_settings(s: Settings) -> None:
+    """Refuse what cannot work, before any long work begins."""
+    for setting in fields(s):
+        check_range(setting, getattr(s, setting.name))
+
+    if s.gen_length % s.block_length:
+        raise InputError(
+            f"--gen-length {s.gen_length} must be a multiple of --block-length {s.block_length}"
+        )
+    if s.tiny and (s.model or s.adapter):
+        raise InputError(
+            "--tiny does not go with --model or --adapter, and an --adapter needs its --model"
+        )
+    if s.adapter and not Path(s.adapter, WEIGHTS_FILE).is_file():
+        raise InputError(f"--adapter {s.adapter} must be a folder that holds {WEIGHTS_FILE}")
+    if not can_write_in(Path(s.out)):
+        raise InputError(f"--out {s.out or 'runs/'} is not a folder that can be written")
+    if s.resume and (s.eval_only or not s.out):
+        raise InputError("--resume needs --out, and does not go with --eval-only")
+
+
+def check_range(setting: Field, value: Any) -> None:
+    if not isinstance(value, int | float):
+        return
+    least, most = setting.metadata["range"]
+    if value > most:
+        raise InputError(f"{dashed(setting)} must be at most {most:g}")
+    if not value >= least:  # Put this way round, it refuses NaN too.
+        raise InputError(f"{dashed(setting)} must be at least {least:g}")
+
+
+def can_write_in(folder: Path) -> bool:
+    """Whether we may write in a folder, or else in the nearest one above it that exists."""
+    nearest = folder.absolute()
+    while not os.path.exists(nearest):
+        nearest = nearest.parent
+    return os.access(nearest, os.W_OK | os.X_OK)
