@@ -2,30 +2,40 @@
 
     python -m experiments.speed
 
-Both sides get the same random LLaDA with LoRA, prompts, batch sizes and settings: 256 tokens, 128 steps, blocks of 32,
-g = 6, mu = 4, m = 2. With CUDA the model has its real size, in bf16. On a CPU it is scaled down, with the vocabulary
-cut so that the head keeps its 7% of the matrix products. Each measurement runs in a fresh process.
+Both sides get the same random LLaDA with LoRA, prompts, batch sizes and settings: 256 tokens, 128
+steps, blocks of 32, g = 6, mu = 4, m = 2. With CUDA the model has its real size, in bf16. On a CPU
+it is scaled down, with the vocabulary cut so that the head keeps its 7% of the matrix products.
+Each measurement runs in a fresh process.
 """
 
 import argparse
 import math
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from multiprocessing import get_context
 from random import Random
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import spg
+from spg_support.blocks import BlockCache, steps_per_block
+from spg_support.flags import Parser
+from spg_support.llada import EVERYWHERE, Network
+from spg_support.text import valid_tokens
 from tasks import Splits, Task
 
-EOS, MASK = 0, 1
+EOS = 0
+MASK = 1
+REAL_WIDTH = 4096
+REAL_LAYERS = 32
+REAL_VOCABULARY = 126464
 
 
 @dataclass(frozen=True)
@@ -43,232 +53,412 @@ CASES = {
     "cache-long": Case(1200, cache=True),
     "checkpointing": Case(200, cache=True, recompute=True),
 }
-# Rounds, prompt length, and the mean answer length in the paper's Table 9.
-PAPER = {"gsm8k": (1500, 200, 176), "math": (1000, 200, 229), "countdown": (1500, 200, 78), "sudoku": (625, 1200, 239)}
 
-# ---- The baseline: every step over the whole sequence, logits and softmax everywhere, every completion scored. ----
+# Rounds, prompt length, and the mean answer length in the paper's Table 9.
+PAPER = {
+    "gsm8k": (1500, 200, 176),
+    "math": (1000, 200, 229),
+    "countdown": (1500, 200, 78),
+    "sudoku": (625, 1200, 239),
+}
+
+# ---- The baseline: every step runs, logits are made everywhere, every completion is scored. ----
 
 
 @torch.no_grad()
-def baseline_generate(model: spg.Model, prompts: list[list[int]], s: spg.Settings) -> Tensor:
-    x, is_real = spg.pad(model, prompts, [[]] * len(prompts), s.gen_length)
-    B, first, steps = s.block_length, x.shape[1] - s.gen_length, s.denoise_steps * s.block_length // s.gen_length
-    for start in range(first, x.shape[1], B):
-        for step in range(steps):
-            logp = model(x, is_real).float().log_softmax(-1)[:, start : start + B]
-            # It is spared the original's noise on every position and its loop over rows: it draws as we do.
-            tokens, confidence = spg.draw(logp, s.temperature, torch.rand(len(x), B, device=x.device), model.mask_id)
-            block = x[:, start : start + B]
-            kept = confidence.where(block == model.mask_id, -math.inf).topk(B // steps + (step < B % steps)).indices
+def baseline_generate(model: Any, prompts: list[list[int]], s: spg.Settings) -> Tensor:
+    ids, is_real = spg.pad(model, prompts, [[] for _ in prompts], s.gen_length)
+    first = ids.shape[1] - s.gen_length
+    steps = steps_per_block(s.gen_length, s.denoise_steps, s.block_length)
+
+    for start in range(first, ids.shape[1], s.block_length):
+        columns = slice(start, start + s.block_length)
+        block = ids[:, columns]
+        for count in spg.reveal_counts(s.block_length, steps):
+            logp = model(ids, is_real).float().log_softmax(dim=-1)
+
+            # It draws as we do. So it is spared the original's noise on every position.
+            uniform = torch.rand(block.shape, device=ids.device)
+            tokens, confidence = spg.draw(logp[:, columns], s.temperature, uniform, model.mask_id)
+
+            confidence = confidence.masked_fill(block != model.mask_id, -math.inf)
+            kept = confidence.topk(count).indices
             block.scatter_(1, kept, tokens.gather(1, kept))
-    return x[:, first:]
+    return ids[:, first:]
 
 
 class Everywhere(torch.nn.Module):
-    """Computes logits and a softmax at every position, and only then picks out those that were asked for."""
+    """Computes logits and a softmax at every position, and only then picks out the wanted ones."""
 
-    def __init__(self, model: spg.Model) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.mask_id, self.eos_id = model, model.mask_id, model.eos_id
+        self.model = model
+        self.mask_id = model.mask_id
+        self.eos_id = model.eos_id
+        self.context = model.context
 
     def forward(self, ids: Tensor, is_real: Tensor, at: Any) -> Tensor:
-        return self.model(ids, is_real).float().log_softmax(-1)[at]
+        return self.model(ids, is_real).float().log_softmax(dim=-1)[at]
 
 
-def baseline_loss(model: spg.Model, batch: list[spg.Completion], update: spg.Update) -> spg.LossValue:
+def baseline_loss(
+    model: spg.Model, batch: list[spg.Completion], update: spg.Update
+) -> spg.LossValue:
+    s = update.settings
     logp, is_masked, is_valid = spg.masked_logp(Everywhere(model), batch, update, spg.block_masks)
-    advantages, s = logp.new_tensor([c.advantage for c in batch]), update.settings
-    loss = spg.sandwich_loss(logp, is_masked, is_valid, advantages, s.beta, s.omega)
-    return loss * is_valid.sum() / update.total_tokens, {}
+    lower = spg.elbo(logp, is_masked, is_valid)
+    upper = spg.eubo(logp, is_masked, is_valid, s.beta)
+    advantages = logp.new_tensor([completion.advantage for completion in batch])
+    objective = spg.sandwich(lower, upper, advantages, is_valid.sum(dim=-1), s.omega)
+    return -objective / update.total_tokens, {}
 
 
-# ---- The model, and what is measured ----
+# ---- The model ----
 
 
-def random_llada(width: int, layers: int, device: str) -> spg.Network:
-    V = round(126464 * width / 4096 * layers / 32)  # LLaDA's head, in proportion to the blocks
-    config = dict(d_model=width, n_layers=layers, n_heads=max(width // 128, 1), mlp_hidden_size=3 * width)
-    more = dict(embedding_size=V, eos_token_id=EOS, mask_token_id=MASK, max_sequence_length=4096)
+def random_llada(width: int, layers: int, device: str) -> Network:
+    """LLaDA's shape at any size, with an adapter whose rank is in proportion."""
+    scale = width / REAL_WIDTH * layers / REAL_LAYERS
+    config = {
+        "d_model": width,
+        "n_layers": layers,
+        "n_heads": max(width // 128, 1),
+        "mlp_hidden_size": 3 * width,
+        "embedding_size": round(REAL_VOCABULARY * scale),  # The head keeps its share of the work.
+        "eos_token_id": EOS,
+        "mask_token_id": MASK,
+        "max_sequence_length": 4096,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+    }
     with torch.device("meta"):
-        model = spg.Network(config | more | {"rms_norm_eps": 1e-5, "rope_theta": 5e5})
-    model = model.to(torch.bfloat16 if device == "cuda" else torch.float32).to_empty(device=device)
-    for p in model.requires_grad_(False).parameters():
-        p.normal_(0, 0.02) if p.ndim == 2 else p.fill_(1)
-    spg.add_lora(model, max(width // 32, 1), max(width // 64, 1))
+        model = Network(config)
+    model.to(torch.bfloat16 if device == "cuda" else torch.float32)
+    model.to_empty(device=device)
+    model.requires_grad_(False)
+
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.normal_(0, 0.02)
+        else:
+            weight.fill_(1)
+    spg.add_lora(model, rank=max(width // 32, 1), alpha=max(width // 64, 1))
     return model
 
 
-def script_eos(model: spg.Model, first: int) -> None:
-    """Random weights never choose when to stop. So make each row write EOS from the place named by its first token."""
+def script_eos(model: Any, first: int) -> None:
+    """Random weights never choose to stop. So a row writes EOS from the place that it names.
+
+    A row's first token is that place, counted from the column `first`.
+    """
 
     def steer(_: Any, inputs: tuple, logits: Tensor) -> None:
-        if not torch.is_grad_enabled():
-            ids, at = inputs[0], inputs[2] if len(inputs) > 2 else ...
-            has_ended = torch.arange(ids.shape[1], device=ids.device) - first >= ids[:, :1]
-            logits[..., EOS] = torch.where(has_ended[at], 50.0, -50.0)
+        if torch.is_grad_enabled():
+            return
+        ids = inputs[0]
+        at = inputs[2] if len(inputs) > 2 else EVERYWHERE
+        places = torch.arange(ids.shape[1], device=ids.device) - first
+        has_ended = places >= ids[:, :1]
+        logits[..., EOS] = torch.where(has_ended[at], 50.0, -50.0)
 
     model.register_forward_hook(steer)
 
 
+# ---- What is measured ----
+
+
+class Pass(NamedTuple):
+    """The shape of one forward pass."""
+
+    rows: int
+    width: int
+    scored: int  # positions for which logits were made
+    is_cached: bool
+    has_gradient: bool
+
+
+class Cost(NamedTuple):
+    seconds: float
+    flops: float
+    flops_at_8b: float
+    peak_mib: float
+
+
 def peak_memory(device: str) -> float:
-    """MiB at most since the last call: CUDA's allocations, or the process's resident memory (on Linux only)."""
+    """The most MiB since the last call: CUDA's allocations, or on Linux the process's memory."""
     if device == "cuda":
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_allocated() / 2**20
         torch.cuda.reset_peak_memory_stats()
         return peak
+
     try:
-        with open("/proc/self/status") as status, open("/proc/self/clear_refs", "w") as reset:
-            peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+        with open("/proc/self/status") as status:
+            line = next(line for line in status if line.startswith("VmHWM"))
+        with open("/proc/self/clear_refs", "w") as reset:
             reset.write("5")
-        return peak
     except OSError:
         return math.nan
+    return int(line.split()[1]) / 1024
 
 
-def note_passes(model: spg.Model) -> list[tuple]:
-    """From now on, list the shape of each forward pass: (n, T, positions scored, is cached, has a backward pass)."""
+def note_passes(model: Any) -> list[Pass]:
+    """From now on, add each of the model's forward passes to the list that is returned."""
     passes = []
 
-    def note(_: Any, inputs: tuple) -> None:
-        ids, at, store = inputs[0], inputs[2] if inputs[2:] else None, inputs[3] if inputs[3:] else {}
+    def note(ids: Tensor, is_real: Any = None, at: Any = None, cache: Any = None) -> None:
+        rows, width = ids.shape
         scored = ids.numel() if at is None else at[1].numel()
-        passes.append((*ids.shape, scored, model.blocks[0] in store, torch.is_grad_enabled()))
+        is_cached = cache is not None and bool(cache.layers)
+        passes.append(Pass(rows, width, scored, is_cached, torch.is_grad_enabled()))
 
-    model.register_forward_pre_hook(note)
+    model.register_forward_pre_hook(lambda _, inputs: note(*inputs))
     return passes
 
 
-def count_flops(passes: list[tuple], width: int, layers: int, recompute: bool) -> float:
-    """Replay the passes through a model of any size that holds no data, with like passes joined into one.
+def count_flops(passes: list[Pass], width: int, layers: int, recompute: bool) -> float:
+    """Replay the passes through a model of any size that holds no data.
 
-    This keeps the counter out of the timing. It also makes it see attention, which it misses in the CPU's fused kernel.
+    This keeps the counter out of the timing. It also lets it see attention, which it misses in the
+    CPU's fused kernel.
     """
-    model, total = random_llada(width, layers, "meta"), 0
+    model = random_llada(width, layers, "meta")
     model.recompute = recompute
-    for T, is_cached, has_gradient in {p[1:2] + p[3:] for p in passes}:
-        alike = [p for p in passes if p[1:2] + p[3:] == (T, is_cached, has_gradient)]
-        ids = torch.ones(n := sum(p[0] for p in alike), T, dtype=torch.long, device="meta")
-        at = (ids.new_zeros(sum(p[2] for p in alike)),) * 2
-        stored = model.wte.weight.new_zeros(n, width // model.head_width, T, model.head_width)
-        store: dict = {block: (stored, stored) for block in model.blocks}
-        store["block"] = slice(T - 32, T)
-        with torch.set_grad_enabled(has_gradient), FlopCounterMode(display=False) as counter:
-            logits = model(ids, None, at, store if is_cached else None)
-            if has_gradient:
-                logits.sum().backward()
+
+    # Passes that differ only in their rows cost what one large pass does, and that is quicker.
+    alike = defaultdict(list)
+    for one in map(Pass._make, passes):
+        alike[one._replace(rows=0, scored=0)].append(one)
+
+    total = 0
+    for kind, some in alike.items():
+        rows = sum(one.rows for one in some)
+        scored = sum(one.scored for one in some)
+        with FlopCounterMode(display=False) as counter:
+            replay(model, kind._replace(rows=rows, scored=scored))
         total += counter.get_total_flops()
     return total
 
 
-def measure(case: Case, is_ours: bool, flags: argparse.Namespace) -> dict[str, tuple]:
-    """Run one round. Returns for each part the seconds, FLOPs, FLOPs at LLaDA-8B's size, and peak MiB."""
-    torch.manual_seed(0)
-    device, rng, g = flags.device, Random(0), 6
-    model = random_llada(flags.width, flags.layers, device)
-    s = spg.Settings(denoise_steps=128, cache=case.cache, batch_tokens=flags.batch_tokens)
-    task = Task("speed", lambda *_: Splits([], [], []), str, lambda *_: 0.0, lambda *_: False)
-    trainer = spg.Trainer(task, model, None, s, spg.spg_loss if is_ours else baseline_loss)
-    # Answers end evenly within 20 tokens of their mean. Every advantage is nonzero, so no group is skipped.
-    ends = [min(case.answer + 8 * (j % g) - 21, 256) if case.answer else 256 for j in range(flags.prompts * g)]
-    prompts = [[end, *rng.choices(range(2, 256), k=case.prompt - 1)] for end in ends]
-    batch: list[spg.Completion] = []
+def replay(model: Network, shape: Pass) -> None:
+    ids = torch.ones(shape.rows, shape.width, dtype=torch.long, device="meta")
+    anywhere = ids.new_zeros(shape.scored)
 
-    def roll_out() -> None:
-        for rows in spg.micro_batches([case.prompt + 256] * len(prompts), s.rollout_tokens):
-            some = [prompts[i] for i in rows]
-            ids = (
-                spg.generate(model, some, 256, 128, 32, 0.9, s.cache) if is_ours else baseline_generate(model, some, s)
+    cache = None
+    if shape.is_cached:
+        heads = model.wte.embedding_dim // model.head_width
+        stored = model.wte.weight.new_zeros(shape.rows, heads, shape.width, model.head_width)
+        layers = {block: (stored, stored) for block in model.blocks}
+        cache = BlockCache(slice(shape.width - spg.Settings.block_length, shape.width), layers)
+
+    with torch.set_grad_enabled(shape.has_gradient):
+        logits = model(ids, None, (anywhere, anywhere), cache)
+        if shape.has_gradient:
+            logits.sum().backward()
+
+
+class Stopwatch:
+    """Measures the work in a `with` block. `passes` is the list that `note_passes` adds to."""
+
+    def __init__(self, device: str, passes: list[Pass]) -> None:
+        self.device = device
+        self.passes = passes
+
+    def __enter__(self) -> "Stopwatch":
+        self.passes.clear()
+        peak_memory(self.device)
+        self.began = time.perf_counter()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.peak = peak_memory(self.device)  # With CUDA this also waits for the work to finish.
+        self.seconds = time.perf_counter() - self.began
+        self.passes = self.passes.copy()
+
+    def cost(self, width: int, layers: int, recompute: bool) -> Cost:
+        flops = count_flops(self.passes, width, layers, recompute)
+        flops_at_8b = count_flops(self.passes, REAL_WIDTH, REAL_LAYERS, recompute)
+        return Cost(self.seconds, flops, flops_at_8b, self.peak)
+
+
+def make_prompts(case: Case, count: int, s: spg.Settings) -> list[list[int]]:
+    """Random prompts for `script_eos`. Answers end evenly within 20 tokens of their mean."""
+    rng = Random(0)
+    prompts = []
+    for index in range(count * s.group_size):
+        end = s.gen_length
+        if case.answer:
+            end = min(case.answer + 8 * (index % s.group_size) - 21, s.gen_length)
+        prompts.append([end, *rng.choices(range(2, 256), k=case.prompt - 1)])
+    return prompts
+
+
+def roll_out(
+    model: Network, prompts: list[list[int]], s: spg.Settings, is_ours: bool
+) -> list[spg.Completion]:
+    lengths = [len(prompt) + s.gen_length for prompt in prompts]
+    batch = []
+    for places in spg.micro_batches(lengths, s.rollout_tokens):
+        some = [prompts[i] for i in places]
+        if is_ours:
+            ids = spg.generate(
+                model, some, s.gen_length, s.denoise_steps, s.block_length, s.temperature, s.cache
             )
-            for i, tokens in zip(rows, ids.tolist()):
-                batch.append(spg.Completion(prompts[i], tokens[: (tokens + [EOS]).index(EOS) + 1], i % 2 - 0.5, i))
+        else:
+            ids = baseline_generate(model, some, s)
 
+        for i, tokens in zip(places, ids.tolist()):
+            advantage = 0.5 if i % 2 else -0.5  # None is 0, so our side skips no completion.
+            batch.append(spg.Completion(prompts[i], valid_tokens(tokens, EOS), advantage, i))
+    return batch
+
+
+def measure(case: Case, is_ours: bool, flags: argparse.Namespace) -> dict[str, Cost]:
+    """Run one round. Returns the cost of its rollout, of its updates, and of both."""
+    torch.manual_seed(0)
+    model: Any = random_llada(flags.width, flags.layers, flags.device)
     model.recompute = case.recompute
     script_eos(model, case.prompt)
-    trainer.update([spg.Completion(prompts[0], [2] * 256, 1.0, 0)], 0, 0, 0.0)  # to warm up the kernels and Adam
-    passes, timed = note_passes(model), {}
-    for part, work in ("rollout", roll_out), ("update", lambda: [trainer.update(batch, 1, k, s.lr) for k in range(4)]):
-        passes.clear()
-        peak_memory(device)
-        began = time.perf_counter()
-        work()
-        memory = peak_memory(device)  # With CUDA this also waits for the work to finish.
-        timed[part] = time.perf_counter() - began, passes.copy(), memory
-    sizes = (flags.width, flags.layers), (4096, 32)
-    result = {
-        part: (seconds, *(count_flops(seen, D, layers, case.recompute) for D, layers in sizes), peak)
-        for part, (seconds, seen, peak) in timed.items()
-    }
-    *amounts, peaks = zip(*result.values())
-    return result | {"round": (*map(sum, amounts), max(peaks))}
+
+    s = spg.Settings(denoise_steps=128, cache=case.cache, batch_tokens=flags.batch_tokens)
+    task = Task("speed", lambda *_: Splits([], [], []), str, lambda *_: 0.0, lambda *_: False)
+    loss = spg.spg_loss if is_ours else baseline_loss
+    trainer = spg.Trainer(task, model, spg.TinyTokenizer(), s, loss)
+    prompts = make_prompts(case, flags.prompts, s)
+
+    # One step beforehand warms up the kernels, and makes Adam's state.
+    trainer.update([spg.Completion(prompts[0], [2] * s.gen_length, 1.0, 0)], 0, 0, lr=0.0)
+    passes = note_passes(model)
+
+    with Stopwatch(flags.device, passes) as rollout_watch:
+        batch = roll_out(model, prompts, s, is_ours)
+    with Stopwatch(flags.device, passes) as update_watch:
+        for number in range(s.updates):
+            trainer.update(batch, 1, number, s.lr)
+
+    # The counting comes last, or it would add to the updates' memory.
+    rollout = rollout_watch.cost(flags.width, flags.layers, case.recompute)
+    update = update_watch.cost(flags.width, flags.layers, case.recompute)
+    return {"rollout": rollout, "update": update, "round": one_after_another(rollout, update)}
 
 
-def in_new_process(*arguments: Any) -> dict[str, tuple]:
+def one_after_another(a: Cost, b: Cost) -> Cost:
+    peak = max(a.peak_mib, b.peak_mib)
+    return Cost(a.seconds + b.seconds, a.flops + b.flops, a.flops_at_8b + b.flops_at_8b, peak)
+
+
+def in_new_process(*arguments: Any) -> dict[str, Cost]:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(measure, *arguments).result()
 
 
+# ---- Reporting ----
+
+COLUMNS = ["Case", "Part", "Seconds: baseline, ours", "Ratio", "TFLOPs", "Ratio", "At 8B", "Ratio"]
+COLUMNS += ["Peak MiB"]
+
+
 def compare(flags: argparse.Namespace) -> None:
-    print(
-        "| Case | Part | Seconds: baseline, ours | Ratio | TFLOPs | Ratio | At 8B | Ratio | Peak MiB |\n|" + "---|" * 9
-    )
-    runs: dict[tuple[Case, bool], list] = {}
-    sides = {
-        name: [(replace(CASES[name], cache=False, recompute=False), False), (CASES[name], True)] for name in flags.cases
-    }
-    for name, pair in sides.items():
-        new = [side for side in pair if side not in runs and (side[1] or not flags.ours_only)]  # Cases share baselines.
-        for side in new * flags.repeats:
-            runs.setdefault(side, []).append(in_new_process(*side, flags))
+    print(f"| {' | '.join(COLUMNS)} |")
+    print("|" + "---|" * len(COLUMNS))
+
+    baselines: dict[Case, list] = defaultdict(list)  # Cases with like prompts share theirs.
+    for name in flags.cases:
+        case = CASES[name]
+        plain = replace(case, cache=False, recompute=False)
+
+        # The sides take turns, so that a change in the machine's speed falls on both.
+        ours = []
+        for _ in range(flags.repeats):
+            if not flags.ours_only and len(baselines[plain]) < flags.repeats:
+                baselines[plain].append(in_new_process(plain, False, flags))
+            ours.append(in_new_process(case, True, flags))
+
         for part in ("rollout", "update", "round"):
-            seconds, flops, at_8b, memory = zip(*(typical(runs.get(side), part) for side in pair))
-            cells = [name, part, versus(seconds, 1, 1), versus(flops, 1e12, 3), versus(at_8b, 1e12, 0)]
-            share = f" {flops[1] / seconds[1] / 1e12 / flags.peak_tflops:.0%} of peak" if flags.device == "cuda" else ""
-            print(f"| {' | '.join(cells)} | {memory[0]:.0f}, {memory[1]:.0f} |{share}", flush=True)
+            print_row(name, part, typical(baselines[plain], part), typical(ours, part), flags)
+
+
+def print_row(name: str, part: str, theirs: Cost, ours: Cost, flags: argparse.Namespace) -> None:
+    cells = [
+        name,
+        part,
+        versus((theirs.seconds, ours.seconds), unit=1, digits=1),
+        versus((theirs.flops, ours.flops), unit=1e12, digits=3),
+        versus((theirs.flops_at_8b, ours.flops_at_8b), unit=1e12, digits=0),
+        f"{theirs.peak_mib:.0f}, {ours.peak_mib:.0f}",
+    ]
+    row = f"| {' | '.join(cells)} |"
+    if flags.device == "cuda":
+        tflops_per_second = ours.flops / ours.seconds / 1e12
+        row += f" {tflops_per_second / flags.peak_tflops:.0%} of peak"
+    print(row, flush=True)
 
 
 def versus(pair: tuple, unit: float, digits: int) -> str:
-    return f"{pair[0] / unit:.{digits}f}, {pair[1] / unit:.{digits}f} | {pair[0] / pair[1]:.2f}"
+    theirs, ours = pair
+    return f"{theirs / unit:.{digits}f}, {ours / unit:.{digits}f} | {theirs / ours:.2f}"
 
 
-def typical(results: list | None, part: str) -> list[float]:
-    return [median(figure) for figure in zip(*(r[part] for r in results))] if results else [math.nan] * 4
+def typical(results: list | None, part: str) -> Cost:
+    """The median of each figure over the repeats."""
+    if not results:
+        return Cost(math.nan, math.nan, math.nan, math.nan)
+    costs = [result[part] for result in results]
+    return Cost._make(median(figures) for figures in zip(*costs))
 
 
 def project(flags: argparse.Namespace) -> None:
-    print("\nHours for each of the paper's runs on this device, with checkpointing, and without tests or validation:")
+    print("\nHours for each of the paper's runs on this device, without tests or validation:")
     for name, (rounds, prompt, answer) in PAPER.items():
-        seconds = [
-            in_new_process(Case(prompt, answer, cache, True), True, flags)["round"][0] for cache in (False, True)
-        ]
-        exact, cached = (time * 16 / flags.prompts * rounds / 3600 for time in seconds)
-        print(f"{name}: {exact:.1f} exact, {cached:.1f} with --cache", flush=True)
+        hours = {}
+        for cache in (False, True):
+            cost = in_new_process(Case(prompt, answer, cache, recompute=True), True, flags)["round"]
+            round_seconds = cost.seconds * spg.Settings.prompts / flags.prompts
+            hours[cache] = rounds * round_seconds / 3600
+        print(f"{name}: {hours[False]:.1f} exact, {hours[True]:.1f} with --cache", flush=True)
+
+
+def parse_flags(argv: list[str] | None) -> argparse.Namespace:
+    is_cuda = torch.cuda.is_available()
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.set_defaults(device="cuda" if is_cuda else "cpu")
+
+    def add_count(flag: str, default: int, help: str) -> None:
+        parser.add_argument(flag, type=count, default=default, help=f"{help} [%(default)s]")
+
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="[all]")
+    add_count("--width", REAL_WIDTH if is_cuda else 128, "the model's: 32, 64 or a multiple of 128")
+    add_count("--layers", REAL_LAYERS if is_cuda else 4, "the model's")
+    add_count("--prompts", 4 if is_cuda else 1, "in the round, with 6 completions each")
+    add_count("--repeats", 1, "of each side, taking turns; the median is shown")
+    add_count("--batch-tokens", 8192, "per backward pass; 8192 needs an 80 GB GPU")
+    add_count("--peak-tflops", 989, "the GPU's dense bf16 peak; the default is an H100 SXM's")
+    parser.add_argument("--ours-only", action="store_true", help="skip the baseline")
+    parser.add_argument("--project", action="store_true", default=is_cuda, help="project the hours")
+    return parser.parse_args(argv)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
 def main(argv: list[str] | None = None) -> None:
-    is_cuda = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="[all]")
-    for name, default, help in [
-        ("width", 4096 if is_cuda else 128, "the model's; a multiple of 128, or 32 or 64"),
-        ("layers", 32 if is_cuda else 4, "the model's"),
-        ("prompts", 4 if is_cuda else 1, "in the round, with 6 completions each"),
-        ("repeats", 1, "of each side, alternating; the median is shown"),
-        ("batch-tokens", 8192, "per backward pass; without checkpointing, 8192 needs an 80 GB GPU"),
-        ("peak-tflops", 989, "the GPU's dense bf16 peak; the default is an H100 SXM's"),
-    ]:
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"{help} [%(default)s]")
-    parser.add_argument("--ours-only", action="store_true", help="skip the baseline")
-    parser.add_argument("--project", action="store_true", default=is_cuda, help="project hours [with CUDA]")
-    parser.set_defaults(device="cuda" if is_cuda else "cpu")
-    flags = parser.parse_args(argv)
-    for name in ("width", "layers", "prompts", "repeats", "batch_tokens", "peak_tflops"):
-        if getattr(flags, name) < 1:
-            sys.exit(f"error: --{name.replace('_', '-')} must be at least 1")
-    if flags.width * flags.layers < 288 or (flags.width % 128 and flags.width not in (32, 64)):
-        sys.exit("error: --width must be 32, 64 or a multiple of 128, and times --layers at least 288")
-    device = torch.cuda.get_device_name() if is_cuda else f"{torch.get_num_threads()} CPU thread(s)"
-    print(f"Width {flags.width}, {flags.layers} layers, {flags.prompts} x 6 completions, on {device}\n")
+    flags = parse_flags(argv)
+    has_whole_heads = flags.width % 128 == 0 or flags.width in (32, 64)
+    has_tokens_enough = flags.width * flags.layers >= 288  # for the prompts' 256
+    if not (has_whole_heads and has_tokens_enough):
+        sys.exit(
+            "error: --width must be 32, 64 or a multiple of 128, and times --layers at least 288"
+        )
+
+    device = f"{torch.get_num_threads()} CPU thread(s)"
+    if flags.device == "cuda":
+        device = torch.cuda.get_device_name()
+    size = f"Width {flags.width}, {flags.layers} layers"
+    print(f"{size}, {flags.prompts} x 6 completions, on {device}\n")
+
     compare(flags)
     if flags.project:
         project(flags)

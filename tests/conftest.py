@@ -15,7 +15,7 @@ torch.set_num_threads(1)  # The tensors are small, and some tests run several pr
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of reference checkpoints, verdicts and data sets, which the project does not ship."""
+    """The folder of reference checkpoints, verdicts and data, which the project does not ship."""
     if not os.environ.get("SPG_SHARED_DIR"):
         pytest.skip("SPG_SHARED_DIR is not set, so the reference files are not at hand")
     return Path(os.environ["SPG_SHARED_DIR"]).resolve()
@@ -31,12 +31,22 @@ def llada(tmp_path_factory):
     """A folder in LLaDA's format, with random weights and a tokenizer of single bytes."""
     folder = tmp_path_factory.mktemp("llada")
     torch.manual_seed(0)
-    weights = {f"model.transformer.{name}": p.bfloat16() for name, p in spg.Network(CONFIG).state_dict().items()}
+    weights = {
+        f"model.transformer.{name}": p.bfloat16()
+        for name, p in spg.Network(CONFIG).state_dict().items()
+    }
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = Tokenizer(
+        models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     tokenizer.add_special_tokens(["<|endoftext|>", "<|mdm_mask|>", "<|eot_id|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}<|eot_id|>"}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": "{{ messages[0].content }}<|eot_id|>"})
+    )
     return folder

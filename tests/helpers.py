@@ -1,4 +1,4 @@
-"""A task that a random model can earn rewards on, and small ways to run it. `python tests/helpers.py` trains on it."""
+"""A task that a random model can earn rewards on, and ways to run it. As a script it trains."""
 
 import json
 import os
@@ -15,9 +15,15 @@ from tasks import Task, loader
 
 ROOT = Path(__file__).parent.parent
 ENV = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"}
-CONFIG = dict(model_type="llada", block_type="llama", layer_norm_type="rms", activation_type="silu", rope=True)
-CONFIG |= dict.fromkeys(("alibi", "scale_logits", "input_emb_norm", "weight_tying", "include_bias"), False)
-CONFIG |= dict(include_qkv_bias=False, attention_layer_norm=False, rms_norm_eps=1e-5, rope_theta=500000.0)
+CONFIG = dict(
+    model_type="llada", block_type="llama", layer_norm_type="rms", activation_type="silu", rope=True
+)
+CONFIG |= dict.fromkeys(
+    ("alibi", "scale_logits", "input_emb_norm", "weight_tying", "include_bias"), False
+)
+CONFIG |= dict(
+    include_qkv_bias=False, attention_layer_norm=False, rms_norm_eps=1e-5, rope_theta=500000.0
+)
 CONFIG |= dict(d_model=32, n_heads=4, n_layers=2, mlp_hidden_size=48, max_sequence_length=512)
 CONFIG |= dict(embedding_size=264, eos_token_id=256, mask_token_id=257)
 
@@ -30,7 +36,9 @@ def questions(numbers):
     return lambda: [{"question": f"{i}" + "?" * (i % 5)} for i in numbers]
 
 
-SMALL = dict(gen_length=8, block_length=4, rounds=4, prompts=3, group_size=4, updates=2, lr=1e-2, lora_rank=4)
+SMALL = dict(
+    gen_length=8, block_length=4, rounds=4, prompts=3, group_size=4, updates=2, lr=1e-2, lora_rank=4
+)
 SMALL |= dict(eval_every=2, save_every=2)
 LETTERS = Task(
     "letters",
@@ -50,10 +58,14 @@ def run(*flags, task=LETTERS, **arguments):
 
 def start(script, *flags, **options):
     command = [sys.executable, *map(str, [script, *flags])]
-    return subprocess.Popen(command, env=ENV, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+    return subprocess.Popen(
+        command, env=ENV, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
+    )
 
 
-def make_trainer(folder, task=LETTERS, loss=spg.spg_loss, device="cpu", dtype=torch.float32, **changes):
+def make_trainer(
+    folder, task=LETTERS, loss=spg.spg_loss, device="cpu", dtype=torch.float32, **changes
+):
     """LLaDA with an adapter that is not zero, so that both of its matrices have gradients."""
     torch.manual_seed(0)
     model, tokenizer = spg.load_llada(folder, device, dtype)
@@ -77,7 +89,10 @@ def outcome(folder):
     summary = json.loads((folder / "summary.json").read_text())
     return {
         "metrics": [row | {"seconds": None} for row in lines(folder / "metrics.jsonl")],
-        "weights": {name: t.numpy().tobytes() for name, t in load_file(folder / "checkpoint.safetensors").items()},
+        "weights": {
+            name: t.numpy().tobytes()
+            for name, t in load_file(folder / "checkpoint.safetensors").items()
+        },
         "answers": lines(folder / "generations.jsonl"),
         "scores": (summary["before"], summary["after"]),
         "files": sorted(str(path.relative_to(folder)) for path in folder.rglob("*")),

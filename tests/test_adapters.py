@@ -16,7 +16,9 @@ IDS = torch.arange(20)[None]
 
 def as_the_original(llada):
     """PEFT names a layer by its path, which in the original code begins with model.transformer."""
-    outer = torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"transformer": spg.load_llada(llada)[0]})})
+    outer = torch.nn.ModuleDict(
+        {"model": torch.nn.ModuleDict({"transformer": spg.load_llada(llada)[0]})}
+    )
     return outer, outer.model.transformer
 
 
@@ -33,11 +35,19 @@ def trained(llada, tmp_path_factory):
 
 def test_a_new_process_gives_the_same_answers(llada, trained, tmp_path):
     flags = ["--model", llada, "--eval-only"]
-    process = start(ROOT / "tests/helpers.py", *flags, "--adapter", trained / "adapter", "--out", tmp_path / "with")
+    process = start(
+        ROOT / "tests/helpers.py",
+        *flags,
+        "--adapter",
+        trained / "adapter",
+        "--out",
+        tmp_path / "with",
+    )
     run(*flags, "--out", tmp_path / "without")
     assert process.wait(120) == 0
     wanted, found, base = (
-        lines(out / "generations.jsonl") for out in (trained, tmp_path / "with", tmp_path / "without")
+        lines(out / "generations.jsonl")
+        for out in (trained, tmp_path / "with", tmp_path / "without")
     )
     assert found == wanted != base
     assert "before" not in json.loads((tmp_path / "with/summary.json").read_text())
@@ -67,7 +77,11 @@ def test_peft_loads_ours(llada, trained):
 
 @pytest.mark.parametrize(
     "targets",
-    [["q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "gate_proj"], ["ff_out"], r".*\.1\.attn_out"],
+    [
+        ["q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "gate_proj"],
+        ["ff_out"],
+        r".*\.1\.attn_out",
+    ],
 )
 def test_we_load_and_train_peft_s(llada, tmp_path, targets):
     peft, (outer, network) = pytest.importorskip("peft"), as_the_original(llada)
@@ -75,8 +89,13 @@ def test_we_load_and_train_peft_s(llada, tmp_path, targets):
     peft.get_peft_model(outer, config).save_pretrained(tmp_path / "theirs")
     torch.testing.assert_close(ours(llada, tmp_path / "theirs")(IDS), network(IDS))
     run("--model", llada, "--adapter", tmp_path / "theirs", "--lr", 1e-4, "--out", tmp_path / "run")
-    before, after = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("theirs", "run/adapter"))
-    assert before.keys() == after.keys() and all(0 < (after[k] - before[k]).abs().max() < 0.01 for k in before)
+    before, after = (
+        load_file(tmp_path / name / "adapter_model.safetensors")
+        for name in ("theirs", "run/adapter")
+    )
+    assert before.keys() == after.keys() and all(
+        0 < (after[k] - before[k]).abs().max() < 0.01 for k in before
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,7 +103,10 @@ def test_we_load_and_train_peft_s(llada, tmp_path, targets):
     [
         ({"r": 5}, "lora_A.weight is"),
         ({"target_modules": ["q_proj"]}, "should be absent"),
-        ({"target_modules": ["q_proj", "k_proj", "v_proj", "up_proj", "attn_out"]}, "attn_out.lora_A.weight is absent"),
+        (
+            {"target_modules": ["q_proj", "k_proj", "v_proj", "up_proj", "attn_out"]},
+            "attn_out.lora_A.weight is absent",
+        ),
         ({"use_dora": True}, "use_dora"),
         ({"use_rslora": True}, "use_rslora"),
         ({"peft_type": "IA3"}, "peft_type"),

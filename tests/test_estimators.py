@@ -1,4 +1,4 @@
-"""The bounds, the loss and its gradient against the values that the paper's own code gives (facebookresearch/SPG)."""
+"""The bounds, the loss and its gradient, against the values from facebookresearch/SPG."""
 
 import json
 from pathlib import Path
@@ -29,10 +29,15 @@ def test_bounds(case, device):
 @every_case
 @pytest.mark.parametrize("mode", ["mix", "eubo", "elbo", "zero"])
 def test_loss_and_gradient(case, mode, device):
-    (logp, is_masked, is_valid), advantages = inputs(case, device), torch.tensor(case["advantages"], device=device)
+    (logp, is_masked, is_valid), advantages = (
+        inputs(case, device),
+        torch.tensor(case["advantages"], device=device),
+    )
     omega = {"eubo": 1, "elbo": 0}.get(mode, case["omega"])
     advantages = advantages.clamp(min=0) if mode == "zero" else advantages
-    loss = spg.sandwich_loss(logp.requires_grad_(), is_masked, is_valid, advantages, case["beta"], omega)
+    loss = spg.sandwich_loss(
+        logp.requires_grad_(), is_masked, is_valid, advantages, case["beta"], omega
+    )
     loss.backward()
     assert_close(loss, case["expected"]["loss"][mode])
     assert_close(logp.grad, case["expected"]["grad"][mode])

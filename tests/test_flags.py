@@ -1,6 +1,7 @@
 """The command line: defaults, help, and one clear line for each impossible request."""
 
 import sys
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -16,7 +17,10 @@ def settings(*flags):
 @pytest.mark.parametrize(
     "flags, named",
     [
-        ("--gen-length 30 --block-length 8", "--gen-length 30 must be a multiple of --block-length 8"),
+        (
+            "--gen-length 30 --block-length 8",
+            "--gen-length 30 must be a multiple of --block-length 8",
+        ),
         ("--block-length 0", "--block-length"),
         ("--group-size 1", "--group-size must be at least 2"),
         ("--omega 1.5", "--omega must be at most 1"),
@@ -47,22 +51,65 @@ def test_impossible_requests(flags, named, tmp_path, monkeypatch):
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_the_default_model_depends_on_the_machine(monkeypatch, has_gpu):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
-    assert (settings().tiny, settings("--tiny").tiny, settings("--model", "x").tiny) == (not has_gpu, True, False)
+    assert (settings().tiny, settings("--tiny").tiny, settings("--model", "x").tiny) == (
+        not has_gpu,
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize(
     "task, updates, beta, temperature",
-    [("gsm8k", 6000, 1.5, 0.9), ("math500", 4000, 1.5, 0.9), ("countdown", 6000, 1.5, 0.9), ("sudoku", 2500, 1, 0.3)],
+    [
+        ("gsm8k", 6000, 1.5, 0.9),
+        ("math500", 4000, 1.5, 0.9),
+        ("countdown", 6000, 1.5, 0.9),
+        ("sudoku", 2500, 1, 0.3),
+    ],
 )
 def test_llada_s_defaults_are_the_paper_s(task, updates, beta, temperature):
     s = settings("--task", task, "--model", "x")
     assert (s.rounds * s.updates, s.beta, s.temperature) == (updates, beta, temperature)
-    assert (s.prompts, s.group_size, s.copies, s.omega, s.lr, s.cache) == (16, 6, 2, 0.5, 3e-6, False)
+    assert (s.prompts, s.group_size, s.copies, s.omega, s.lr, s.cache) == (
+        16,
+        6,
+        2,
+        0.5,
+        3e-6,
+        False,
+    )
 
 
 def test_a_flag_always_wins():
     s = settings("--tiny", "--rounds", "1500", "--light-masking", "0.15", "--denoise-steps", "4")
     assert (s.rounds, s.light_masking, s.denoise_steps, s.eval_steps) == (1500, 0.15, 4, 0)
+
+
+@pytest.mark.parametrize(
+    "flags, wanted",
+    [("", True), ("--polish", True), ("--no-polish", False), ("--polish False", False)],
+)
+def test_a_switch_that_is_on_by_default_can_be_turned_off(flags, wanted):
+    @dataclass
+    class Mine(spg.Settings):
+        polish: bool = spg.flag("mine", True, "on unless turned off")
+
+    assert spg.parse_flags(argv=flags.split(), kind=Mine)[1].polish is wanted
+
+
+def test_imports_run_one_way():
+    code = """
+import importlib, pkgutil, sys
+import tasks, spg_support
+assert "torch" not in sys.modules
+del sys.modules["tasks"]
+for module in pkgutil.iter_modules(spg_support.__path__):
+    importlib.import_module(f"spg_support.{module.name}")
+assert not {"spg", "tasks"} & set(sys.modules)
+"""
+    process = start("-c", code)
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors
 
 
 def test_importing_and_help_load_no_model_and_write_nothing(tmp_path):

@@ -1,4 +1,4 @@
-"""The network, its loader and its sampler, against the original LLaDA code's outputs and transformers' Llama."""
+"""The network, its loader and its sampler, against LLaDA's own code and transformers' Llama."""
 
 import json
 import shutil
@@ -27,21 +27,31 @@ def mini(shared, device):
 def test_logits_match_the_original(mini, expected, device):
     for case in expected["logits"]:
         logits = mini(torch.tensor([case["input_ids"]], device=device))[0, case["positions"]]
-        torch.testing.assert_close(logits.cpu(), torch.tensor(case["logits"]), atol=expected["atol"], rtol=0)
+        torch.testing.assert_close(
+            logits.cpu(), torch.tensor(case["logits"]), atol=expected["atol"], rtol=0
+        )
     case = expected["padded"]
-    ids, is_real = (torch.tensor(case[key], device=device) for key in ("input_ids", "attention_mask"))
+    ids, is_real = (
+        torch.tensor(case[key], device=device) for key in ("input_ids", "attention_mask")
+    )
     logits = mini(ids, is_real.bool())[:, case["positions"]]
-    torch.testing.assert_close(logits.cpu(), torch.tensor(case["logits"]), atol=expected["atol"], rtol=0)
+    torch.testing.assert_close(
+        logits.cpu(), torch.tensor(case["logits"]), atol=expected["atol"], rtol=0
+    )
 
 
 def test_generations_match_the_original_alone_and_padded(mini, expected):
     prompts = [chat["input_ids"] for chat in expected["chat"]]
-    cases = expected["generations"] + [case for case in expected["cached_generations"] if case["cache"] == "dual"]
+    cases = expected["generations"] + [
+        case for case in expected["cached_generations"] if case["cache"] == "dual"
+    ]
     assert len(cases) == 7 + 2
     for case in cases:
         sampler = case["gen_length"], case["steps"], case["block_length"], 0, "cache" in case
         assert spg.generate(mini, prompts, *sampler).tolist() == case["output_ids"]
-        assert [spg.generate(mini, [prompt], *sampler)[0].tolist() for prompt in prompts] == case["output_ids"]
+        assert [spg.generate(mini, [prompt], *sampler)[0].tolist() for prompt in prompts] == case[
+            "output_ids"
+        ]
 
 
 def test_prompts_match_the_original(shared, expected):
@@ -63,10 +73,28 @@ def test_the_real_config_gives_the_real_tensors(shared):
 
 def test_the_network_is_a_llama_that_looks_both_ways():
     torch.manual_seed(0)
-    sizes = dict(vocab_size=264, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
-    llama = LlamaForCausalLM(LlamaConfig(**sizes, rms_norm_eps=1e-5, rope_theta=500000.0, attn_implementation="eager"))
-    names = {"model.embed_tokens": "wte", "model.norm": "ln_f", "lm_head": "ff_out", "model.layers": "blocks"}
-    names |= {"input_layernorm": "attn_norm", "post_attention_layernorm": "ff_norm", "self_attn.": "", "mlp.": ""}
+    sizes = dict(
+        vocab_size=264,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+    )
+    llama = LlamaForCausalLM(
+        LlamaConfig(**sizes, rms_norm_eps=1e-5, rope_theta=500000.0, attn_implementation="eager")
+    )
+    names = {
+        "model.embed_tokens": "wte",
+        "model.norm": "ln_f",
+        "lm_head": "ff_out",
+        "model.layers": "blocks",
+    }
+    names |= {
+        "input_layernorm": "attn_norm",
+        "post_attention_layernorm": "ff_norm",
+        "self_attn.": "",
+        "mlp.": "",
+    }
     names |= {"o_proj": "attn_out", "gate_proj": "ff_proj", "down_proj": "ff_out"}
     weights, model = {}, spg.Network(CONFIG)
     for name, p in llama.named_parameters():
@@ -75,14 +103,18 @@ def test_the_network_is_a_llama_that_looks_both_ways():
         weights[name] = torch.nn.init.normal_(p, std=0.4).data
     model.load_state_dict(weights)
     ids = torch.randint(264, (2, 40))
-    wanted = llama(ids, attention_mask=torch.zeros(2, 1, 40, 40)).logits  # An explicit mask that hides nothing.
+    wanted = llama(
+        ids, attention_mask=torch.zeros(2, 1, 40, 40)
+    ).logits  # An explicit mask that hides nothing.
     torch.testing.assert_close(model(ids), wanted, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(wanted, llama(ids).logits, atol=0.01)
 
 
 def test_bf16_stays_close_at_far_positions_and_trains_in_float32(llada, device):
     ids = torch.randint(256, (1, 1500), device=device)
-    exact, rough = (spg.load_llada(llada, device, dtype)[0](ids) for dtype in (torch.float32, torch.bfloat16))
+    exact, rough = (
+        spg.load_llada(llada, device, dtype)[0](ids) for dtype in (torch.float32, torch.bfloat16)
+    )
     assert rough.dtype == torch.bfloat16 and (exact - rough).abs().max() < 0.05
     trainer = make_trainer(llada, device=device, dtype=torch.bfloat16, cache=True, lr=3e-6)
     trainer.model.recompute = True
@@ -99,8 +131,14 @@ HEAD = "model.transformer.ff_out.weight"
     "damage, cause",
     [
         (lambda config, tensors: tensors.pop(HEAD), "ff_out.weight is absent"),
-        (lambda config, tensors: tensors.update(extra=torch.ones(1)), "extra is .* should be absent"),
-        (lambda config, tensors: tensors.update({HEAD: torch.ones(3, 32)}), r"ff_out.weight is .*\[3, 32\]"),
+        (
+            lambda config, tensors: tensors.update(extra=torch.ones(1)),
+            "extra is .* should be absent",
+        ),
+        (
+            lambda config, tensors: tensors.update({HEAD: torch.ones(3, 32)}),
+            r"ff_out.weight is .*\[3, 32\]",
+        ),
         (lambda config, tensors: config.update(model_type="bert"), "model_type is bert"),
         (lambda config, tensors: config.update(alibi=True), "alibi is True"),
         (lambda config, tensors: config.pop("d_model"), "d_model"),
@@ -120,7 +158,9 @@ def test_a_small_gpu_is_told_before_the_weights_are_downloaded(tmp_path, monkeyp
     big = CONFIG | dict(d_model=4096, n_layers=32, mlp_hidden_size=12288, embedding_size=126464)
     (tmp_path / "config.json").write_text(json.dumps(big))
     fetched = []
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda _, **only: fetched.append(only) or tmp_path)
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda _, **only: fetched.append(only) or tmp_path
+    )
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (15 * 2**30, 16 * 2**30))
     with pytest.raises(InputError, match="needs over 19 GiB, but the GPU has 15"):
         spg.load_llada("some/llada", "cuda", torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Two real processes on loopback must do what one does. Run as a script, this file is one of those processes."""
+"""Two real processes on loopback must do what one does. As a script, this file is one of them."""
 
 import json
 import socket
@@ -13,8 +13,12 @@ from safetensors.torch import load_file, save_file
 
 import spg
 
-PROBLEMS = [{"question": text} for text in ("a", "dull", "bcdefg", "dull", "hi")]  # Rank 1 gets both dull ones.
-TASK = replace(LETTERS, reward=lambda p, text: 0.0 if p["question"] == "dull" else LETTERS.reward(p, text))
+PROBLEMS = [
+    {"question": text} for text in ("a", "dull", "bcdefg", "dull", "hi")
+]  # Rank 1 gets both dull ones.
+TASK = replace(
+    LETTERS, reward=lambda p, text: 0.0 if p["question"] == "dull" else LETTERS.reward(p, text)
+)
 CASES = {
     "whole": (LETTERS, PROBLEMS, 8192),
     "cut": (LETTERS, PROBLEMS, 1),
@@ -33,12 +37,23 @@ def be_a_rank(llada, folder):
     torch.distributed.init_process_group("gloo")
     graded, written, replace_file = [], [], Path.replace
     Path.replace = lambda self, target: written.append(target.name) or replace_file(self, target)
-    counting = replace(LETTERS, is_correct=lambda problem, text: graded.append(problem["question"]) or True)
+    counting = replace(
+        LETTERS, is_correct=lambda problem, text: graded.append(problem["question"]) or True
+    )
     run("--model", llada, "--eval-only", "--out", folder / "test", task=counting)
     run("--tiny", "--out", folder / "whole")
     run("--tiny", "--rounds", 2, "--out", folder / "resumed")
     model = spg.tiny_model()  # Whatever its weights, the checkpoint's replace them.
-    run("--tiny", "--resume", "--out", folder / "resumed", model=model, tokenizer=spg.TinyTokenizer())
+    run(
+        "--tiny",
+        "--resume",
+        "--rounds",
+        4,
+        "--out",
+        folder / "resumed",
+        model=model,
+        tokenizer=spg.TinyTokenizer(),
+    )
 
     def overflow_on_rank_1(model, batch, update):
         return spg.spg_loss(model, batch, update)[0] + (torch.inf if spg.RANK else 0), {}
@@ -48,7 +63,9 @@ def be_a_rank(llada, folder):
     skipped = make_trainer(llada, loss=overflow_on_rank_1).run_round(PROBLEMS, 1)["skipped_updates"]
     tensors = {name: one_round(llada, *case) for name, case in CASES.items()}
     save_file(tensors | model.state_dict() | {"own": own}, folder / f"{spg.RANK}.safetensors")
-    (folder / f"{spg.RANK}.json").write_text(json.dumps({"graded": graded, "written": written, "skipped": skipped}))
+    (folder / f"{spg.RANK}.json").write_text(
+        json.dumps({"graded": graded, "written": written, "skipped": skipped})
+    )
     torch.distributed.destroy_process_group()
 
 
@@ -59,7 +76,12 @@ def ranks(llada, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
     process = start("-m", *torchrun, __file__, llada, folder)
     try:
         said, errors = process.communicate(timeout=300)
@@ -74,7 +96,9 @@ def ranks(llada, tmp_path_factory):
 def test_the_gradient_is_that_of_one_process(ranks, llada, name):
     wanted = one_round(llada, *CASES[name][:2], 8192)
     assert wanted.norm() > 1e-3
-    torch.testing.assert_close(load_file(ranks / "1.safetensors")[name], wanted, atol=1e-7, rtol=1e-4)
+    torch.testing.assert_close(
+        load_file(ranks / "1.safetensors")[name], wanted, atol=1e-7, rtol=1e-4
+    )
 
 
 def test_the_ranks_stay_equal(ranks):
@@ -85,7 +109,9 @@ def test_each_problem_is_graded_once_one_rank_writes_and_both_skip_an_overflow(r
     (first,), (second,) = lines(ranks / "0.json"), lines(ranks / "1.json")
     questions = [problem["question"] for problem in LETTERS.load("", "", False).test]
     assert sorted(first["graded"] + second["graded"]) == questions and second["graded"]
-    assert [row["problem"]["question"] for row in lines(ranks / "test/generations.jsonl")] == questions
+    assert [
+        row["problem"]["question"] for row in lines(ranks / "test/generations.jsonl")
+    ] == questions
     assert first["written"] and not second["written"]
     assert first["skipped"] == second["skipped"] == 2
 

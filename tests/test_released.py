@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import LETTERS, lines
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import spg
 from experiments import baselines
@@ -122,6 +122,22 @@ def test_a_stopped_run_resumes(stored, monkeypatch, name, start, flags, rounds):
 
 def own_settings():
     return spg.Settings(**LETTERS.defaults, out="own-model", resume=True)
+
+
+@pytest.mark.parametrize("command", INTERFACE["defaults"])
+def test_a_checkpoint_of_the_release_gets_the_defaults_of_the_release(command, tmp_path):
+    """It holds neither the "run" nor the "memory" settings, and none that came later."""
+    settings = {name: default for name, (_, default) in INTERFACE["settings"].items()}
+    settings |= INTERFACE["defaults"][command]
+    fixed = {"--task": TASKS[command.split()[1]].name}
+    for name, (group, _) in INTERFACE["settings"].items():
+        if group not in ("run", "memory"):
+            fixed["--" + name.replace("_", "-")] = settings[name]
+    header = {"format_version": "1", "state": json.dumps({"fixed": fixed})}
+    save_file({}, tmp_path / "checkpoint.safetensors", header)
+
+    found = spg.parse_flags(argv=[*command.split(), "--out", str(tmp_path), "--resume"])[1]
+    assert found == spg.Settings(**settings | {"out": str(tmp_path), "resume": True})
 
 
 def test_a_stored_adapter_loads_whole_and_gives_the_same_answers(stored):

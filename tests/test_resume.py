@@ -1,4 +1,4 @@
-"""A broken run, resumed, must be the unbroken run, bit for bit. What cannot be resumed is refused and left alone."""
+"""A resumed run must be the unbroken one, bit for bit. What cannot resume is left alone."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ import shlex
 import shutil
 import signal
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 from helpers import LETTERS, ROOT, lines, outcome, run, start
@@ -33,7 +33,9 @@ def test_a_crash_in_any_write_resumes_to_the_same_run(llada, tmp_path, monkeypat
     model, sizes = ["--tiny"] if is_tiny else ["--model", llada], []
     monkeypatch.setattr(os, "fsync", sizes.append)
     run(*model, "--out", tmp_path / "whole")
-    for crash_at in range(1, len(sizes)):  # Write 0 is the first checkpoint: before it there is no run.
+    for crash_at in range(
+        1, len(sizes)
+    ):  # Write 0 is the first checkpoint: before it there is no run.
         countdown = iter(range(crash_at, -1, -1))
 
         def half_written(descriptor, countdown=countdown):
@@ -51,12 +53,19 @@ def test_a_crash_in_any_write_resumes_to_the_same_run(llada, tmp_path, monkeypat
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_real_signals_one_after_another(tmp_path):
-    flags, out = ["--tiny", "--rounds", 60, "--eval-every", 20, "--save-every", 3], tmp_path / "my run"
+    flags, out = (
+        ["--tiny", "--rounds", 60, "--eval-every", 20, "--save-every", 3],
+        tmp_path / "my run",
+    )
     run(*flags, "--out", tmp_path / "whole")
     command = [SCRIPT, *flags, "--out", out]
     for rounds, how in [(4, signal.SIGINT), (14, signal.SIGTERM), (24, signal.SIGKILL)]:
-        process = start(*command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
-        while process.poll() is None and not ((log := out / "metrics.jsonl").exists() and len(lines(log)) >= rounds):
+        process = start(
+            *command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
+        )
+        while process.poll() is None and not (
+            (log := out / "metrics.jsonl").exists() and len(lines(log)) >= rounds
+        ):
             time.sleep(0.005)
         process.send_signal(how)
         errors = process.communicate(timeout=60)[1]
@@ -80,12 +89,43 @@ def test_more_rounds_extend_a_run_without_repeating_any(finished, tmp_path):
     assert seen == [3, 3, 4, 4] and outcome(tmp_path) == outcome(finished)
 
 
+def test_what_the_command_does_not_give_comes_from_the_checkpoint(llada, tmp_path):
+    flags = ["--model", llada, "--seed", 5, "--cache", "--rounds", 3, "--batch-tokens", 50]
+    first = run(*flags, "--out", tmp_path)["settings"]
+
+    changed = replace(LETTERS, defaults={"lr": 1.0, "gen_length": 64, "rounds": 9, "eval_every": 1})
+    again = run("--out", tmp_path, "--resume", task=changed)["settings"]
+    assert again == first | {"resume": True}
+
+    # What a command does give is remembered from then on.
+    run("--out", tmp_path, "--resume", "--rounds", 4)
+    assert run("--out", tmp_path, "--resume")["settings"] == again | {"rounds": 4}
+
+
+def test_a_setting_that_the_checkpoint_lacks_takes_its_own_default(finished, tmp_path):
+    @dataclass
+    class Later(spg.Settings):
+        twist: int = spg.flag("method", 0, "0 is how it was before there was a twist")
+
+    out = shutil.copytree(finished, tmp_path / "run")
+    task = replace(LETTERS, tiny_defaults=LETTERS.tiny_defaults | {"twist": 7})
+    settings = spg.parse_flags(task, ["--out", str(out), "--resume"], Later)[1]
+    assert settings.twist == 0
+    with pytest.raises(SystemExit, match="--twist is 7, but should be 0"):
+        spg.train(task, settings=replace(settings, twist=7))
+
+
 def test_each_problem_is_drawn_once_an_epoch(tmp_path, monkeypatch):
     drawn, run_round = [], spg.Trainer.run_round
-    monkeypatch.setattr(spg.Trainer, "run_round", lambda self, p, r: drawn.extend(p) or run_round(self, p, r))
+    monkeypatch.setattr(
+        spg.Trainer, "run_round", lambda self, p, r: drawn.extend(p) or run_round(self, p, r)
+    )
     run("--tiny", "--prompts", 8, "--out", tmp_path)  # 16 problems, twice
     everything = sorted(map(str, LETTERS.load("", "", True).train))
-    assert sorted(map(str, drawn[:16])) == sorted(map(str, drawn[16:])) == everything and drawn[:16] != drawn[16:]
+    assert (
+        sorted(map(str, drawn[:16])) == sorted(map(str, drawn[16:])) == everything
+        and drawn[:16] != drawn[16:]
+    )
 
 
 def flip_a_bit(path):
@@ -93,7 +133,10 @@ def flip_a_bit(path):
 
 
 def from_the_future(path):
-    tensors, header = {k: t.clone() for k, t in load_file(path).items()}, safe_open(path, "pt").metadata()
+    tensors, header = (
+        {k: t.clone() for k, t in load_file(path).items()},
+        safe_open(path, "pt").metadata(),
+    )
     save_file(tensors, path, header | {"format_version": "2"})
 
 
@@ -104,7 +147,11 @@ def from_the_future(path):
         (None, ["--resume", "--lr", 0.5], "--lr is 0.5, but should be 0.01"),
         (None, ["--resume", "--rounds", 3], "--rounds"),
         (os.remove, ["--resume"], "checkpoint.safetensors cannot be loaded"),
-        (lambda path: os.truncate(path, 5000), ["--resume"], "checkpoint.safetensors cannot be loaded"),
+        (
+            lambda path: os.truncate(path, 5000),
+            ["--resume"],
+            "checkpoint.safetensors cannot be loaded",
+        ),
         (flip_a_bit, ["--resume"], "is damaged"),
         (from_the_future, ["--resume"], "format_version is 2"),
     ],
@@ -120,7 +167,9 @@ def test_refusals_change_nothing(finished, tmp_path, damage, flags, cause):
 
 
 def test_other_data_is_refused(finished):
-    task = replace(LETTERS, load=lambda *files: replace(data := LETTERS.load(*files), train=data.train[1:]))
+    task = replace(
+        LETTERS, load=lambda *files: replace(data := LETTERS.load(*files), train=data.train[1:])
+    )
     with pytest.raises(SystemExit, match="checksum of the data"):
         run("--tiny", "--out", finished, "--resume", task=task)
 
@@ -136,6 +185,6 @@ def test_a_full_disk_leaves_the_last_checkpoint(finished, tmp_path, monkeypatch)
         pytest.raises(SystemExit, match="No space left.*checkpoint in --out .* is unharmed"),
     ):
         patch.setattr(os, "fsync", full)
-        run("--tiny", "--out", tmp_path, "--resume")
-    run("--tiny", "--out", tmp_path, "--resume")
+        run("--rounds", 4, "--out", tmp_path, "--resume")
+    run("--rounds", 4, "--out", tmp_path, "--resume")
     assert outcome(tmp_path) == outcome(finished)

@@ -1,4 +1,4 @@
-"""Whole runs: they learn, they report, and they stay safe when the numbers or the rewards go wrong."""
+"""Whole runs: they learn, they report, and they stay safe when numbers or rewards go wrong."""
 
 import json
 import math
@@ -29,39 +29,66 @@ def weights(trainer):
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("is_tiny", [False, True])
 def test_each_task_runs_on_its_real_files(shared, tmp_path, capsys, name, is_tiny):
-    train, test = ((shared / "data" / file).read_text().splitlines(keepends=True) for file in FILES[name])
+    train, test = (
+        (shared / "data" / file).read_text().splitlines(keepends=True) for file in FILES[name]
+    )
     header = train[:1] if name == "sudoku" else []
     (tmp_path / "train").write_text("".join(header + train[-12:]))
     (tmp_path / "test").write_text("".join(test[: 2 + len(header)]))
-    model = ["--tiny", "--warm-steps", 1] if is_tiny else ["--model", shared / "reference/llada-mini"]
-    flags = "--rounds 2 --prompts 1 --group-size 2 --gen-length 4 --block-length 4 --lora-rank 2".split()  # noqa: SIM905
-    files = ["--train-data", tmp_path / "train", "--eval-data", tmp_path / "test", "--out", tmp_path / "run"]
-    run(*model, *flags, *files, task=TASKS[name])
+    model = (
+        ["--tiny", "--warm-steps", 1] if is_tiny else ["--model", shared / "reference/llada-mini"]
+    )
+    flags = ["--rounds=2", "--prompts=1", "--group-size=2", "--gen-length=4", "--block-length=4"]
+    files = [
+        "--train-data",
+        tmp_path / "train",
+        "--eval-data",
+        tmp_path / "test",
+        "--out",
+        tmp_path / "run",
+    ]
+    run(*model, *flags, "--lora-rank=2", *files, task=TASKS[name])
     summary, said = json.loads((tmp_path / "run/summary.json").read_text()), capsys.readouterr().out
-    assert summary["before"]["n"] == summary["after"]["n"] == len(lines(tmp_path / "run/generations.jsonl")) == 2
-    assert summary["after"]["too_long"] == 0 and ("cell_accuracy" in summary["after"]) == (name == "sudoku")
-    assert summary["device"] and summary["dtype"] and summary["versions"]["torch"] == torch.__version__
+    assert (
+        summary["before"]["n"]
+        == summary["after"]["n"]
+        == len(lines(tmp_path / "run/generations.jsonl"))
+        == 2
+    )
+    assert summary["after"]["too_long"] == 0 and ("cell_accuracy" in summary["after"]) == (
+        name == "sudoku"
+    )
+    assert (
+        summary["device"] and summary["dtype"] and summary["versions"]["torch"] == torch.__version__
+    )
     assert [row["round"] for row in lines(tmp_path / "run/metrics.jsonl")] == [1, 2]
-    assert (tmp_path / "run/adapter").exists() != is_tiny and ("Using the tiny model" in said) == is_tiny
+    assert (tmp_path / "run/adapter").exists() != is_tiny and (
+        "Using the tiny model" in said
+    ) == is_tiny
     assert ("only checks the pipeline" in said) == (is_tiny and name in ("gsm8k", "math500"))
     assert "Test before" in said and "95% interval" in said and str(tmp_path / "run") in said
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_lora_follows_the_reward_and_the_base_stays_as_it_was(shared, sign):
+def test_lora_follows_the_reward_and_the_base_stays_as_it_was(llada, sign):
     task = replace(LETTERS, reward=lambda problem, text: sign * LETTERS.reward(problem, text))
-    trainer = make_trainer(shared / "reference/llada-mini", task, group_size=16, temperature=1.5, lr=5e-3)
+    trainer = make_trainer(llada, task, group_size=16, temperature=0.5, lr=2e-2)
     base = {name: p.clone() for name, p in trainer.model.named_parameters() if "lora" not in name}
     rewards = [trainer.run_round(PROBLEMS, round)["reward"] for round in range(1, 21)]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.05
-    assert all(torch.equal(p, base[name]) for name, p in trainer.model.named_parameters() if "lora" not in name)
+    assert all(
+        torch.equal(p, base[name])
+        for name, p in trainer.model.named_parameters()
+        if "lora" not in name
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_tiny_model_learns_from_rewards_and_not_from_shuffled_ones(tmp_path, seed):
     gains = []
     for advantage in (spg.group_advantages, shuffled_advantages):
-        flags = f"--tiny --seed {seed} --warm-steps 40 --rounds 15 --prompts 8 --updates 1 --lr 5e-4 --eval-every 0"
+        flags = f"--tiny --seed {seed} --warm-steps 40 --rounds 15 --prompts 8 --updates 1"
+        flags += " --lr 5e-4 --eval-every 0"
         run(*flags.split(), "--out", out := tmp_path / advantage.__name__, advantage=advantage)
         rewards = [row["reward"] for row in lines(out / "metrics.jsonl")]
         gains.append(fmean(rewards[-3:]) - fmean(rewards[:3]))
@@ -71,17 +98,37 @@ def test_the_tiny_model_learns_from_rewards_and_not_from_shuffled_ones(tmp_path,
 def test_the_metrics_show_a_collapse(llada):
     trainer = make_trainer(llada)
     healthy = trainer.run_round(PROBLEMS, 1)
-    assert healthy["no_signal"] < 1 and healthy["completion_length"] > 6 and healthy["elbo"] < 0 < healthy["grad_norm"]
-    trainer.model.ff_out.register_forward_hook(lambda _, inputs, logits: logits + 99 * (torch.arange(264) == 256))
+    assert (
+        healthy["no_signal"] < 1
+        and healthy["completion_length"] > 6
+        and healthy["elbo"] < 0 < healthy["grad_norm"]
+    )
+    trainer.model.ff_out.register_forward_hook(
+        lambda _, inputs, logits: logits + 99 * (torch.arange(264) == 256)
+    )
     before, collapsed = weights(trainer), trainer.run_round(PROBLEMS, 2)
-    assert [collapsed[key] for key in ("no_signal", "completion_length", "grad_norm", "elbo")] == [1, 1, 0, None]
-    assert torch.equal(weights(trainer), before)  # Neither momentum nor weight decay acts without a signal.
+    assert [collapsed[key] for key in ("no_signal", "completion_length", "grad_norm", "elbo")] == [
+        1,
+        1,
+        0,
+        None,
+    ]
+    assert torch.equal(
+        weights(trainer), before
+    )  # Neither momentum nor weight decay acts without a signal.
 
 
 def test_text_after_the_end_is_never_graded(llada, monkeypatch):
     trainer, (a, b), eos, eot = make_trainer(llada), (64, 65), 256, 258
-    monkeypatch.setattr(spg, "generate", lambda *_: torch.tensor([[a, eos, b, b], [a, eot, b, eos], [a, b, a, b]]))
-    done = [(len(tokens), text) for _, tokens, text in trainer.complete([[1]] * 3, [0] * 3, greedy=False)]
+    monkeypatch.setattr(
+        spg,
+        "generate",
+        lambda *_, **__: torch.tensor([[a, eos, b, b], [a, eot, b, eos], [a, b, a, b]]),
+    )
+    done = [
+        (len(tokens), text)
+        for _, tokens, text in trainer.complete([[1]] * 3, [0] * 3, greedy=False)
+    ]
     assert done == [(2, "a"), (4, "a"), (4, "abab")]
 
 
@@ -101,7 +148,10 @@ def test_a_non_finite_step_is_skipped_and_many_stop_the_run(llada, tmp_path, cap
     assert torch.equal(weights(trainer), before) and not trainer.optimizer.state
     with pytest.raises(SystemExit, match="last 5 rounds was non-finite"):
         run("--model", llada, "--rounds", 99, "--out", tmp_path, loss=loss)
-    assert "Round 1: skipped 2" in capsys.readouterr().out and "NaN" not in (tmp_path / "metrics.jsonl").read_text()
+    assert (
+        "Round 1: skipped 2" in capsys.readouterr().out
+        and "NaN" not in (tmp_path / "metrics.jsonl").read_text()
+    )
 
 
 def test_a_run_goes_on_after_a_few_non_finite_steps(llada, tmp_path):
@@ -122,18 +172,36 @@ def test_damaged_weights_are_reported(llada, temperature):
 
 @pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: math.nan, lambda: None])
 def test_a_failing_reward_names_its_problem(tmp_path, fault):
-    task = replace(LETTERS, reward=lambda problem, text: fault() if problem["question"] == "3???" else 0.0)
+    task = replace(
+        LETTERS, reward=lambda problem, text: fault() if problem["question"] == "3???" else 0.0
+    )
     with pytest.raises(SystemExit, match=r"letters reward failed on \{'question': '3\?\?\?'\}"):
         run("--tiny", "--out", tmp_path, task=task)
 
 
 def test_a_long_prompt_is_skipped_in_training_and_wrong_in_the_test(llada, tmp_path, capsys):
-    just_fits, too_long, seen = {"question": "x" * 503}, {"question": "x" * 504}, []  # of 512, less 1 and 8
-    task = replace(LETTERS, reward=lambda problem, text: seen.append(problem) or 0.0, is_correct=lambda *_: True)
-    task = replace(task, load=lambda *_: Splits([too_long, PROBLEMS[0]], PROBLEMS, [too_long, just_fits]))
+    just_fits, too_long, seen = (
+        {"question": "x" * 503},
+        {"question": "x" * 504},
+        [],
+    )  # of 512, less 1 and 8
+    task = replace(
+        LETTERS,
+        reward=lambda problem, text: seen.append(problem) or 0.0,
+        is_correct=lambda *_: True,
+    )
+    task = replace(
+        task, load=lambda *_: Splits([too_long, PROBLEMS[0]], PROBLEMS, [too_long, just_fits])
+    )
     after = run("--model", llada, "--rounds", 1, "--out", tmp_path / "a", task=task)["after"]
-    assert (after["accuracy"], after["n"], after["too_long"]) == (0.5, 2, 1) and too_long not in seen
-    assert "Skipping 1 training prompt" in (said := capsys.readouterr().out) and "too_long 1" in said
+    assert (after["accuracy"], after["n"], after["too_long"]) == (
+        0.5,
+        2,
+        1,
+    ) and too_long not in seen
+    assert (
+        "Skipping 1 training prompt" in (said := capsys.readouterr().out) and "too_long 1" in said
+    )
     with pytest.raises(SystemExit, match="no training prompt leaves room for --gen-length 512"):
         run("--model", llada, "--gen-length", 512, "--out", tmp_path / "b", task=task)
 
@@ -144,3 +212,27 @@ def test_running_out_of_memory_names_the_flags(tmp_path):
 
     with pytest.raises(SystemExit, match="lower --batch-tokens 8192 or --rollout-tokens"):
         run("--tiny", "--out", tmp_path, loss=loss)
+
+
+def test_without_a_validation_set_the_run_says_so_and_keeps_its_last_weights(tmp_path, capsys):
+    graded = []
+    task = replace(
+        LETTERS,
+        load=lambda *_: Splits(PROBLEMS, [], [{"question": "test"}]),
+        is_correct=lambda problem, text: graded.append(problem["question"]),
+    )
+    assert run("--tiny", "--out", tmp_path, task=task)["best_round"] == 4
+    assert graded == ["test", "test"]
+    assert "validation" not in (tmp_path / "metrics.jsonl").read_text()
+    said = capsys.readouterr().out
+    assert "no validation set" in said and "round 4, the last" in said
+
+
+def test_a_model_that_the_caller_brings_has_no_name_and_is_not_the_tiny_one(
+    llada, tmp_path, monkeypatch
+):
+    model, tokenizer = spg.load_llada(llada)
+    spg.add_lora(model, 2, 2)
+    monkeypatch.setattr("sys.argv", ["mine.py", "--rounds", "1", "--out", str(tmp_path)])
+    settings = spg.train(LETTERS, model, tokenizer)["settings"]
+    assert (settings["model"], settings["tiny"], settings["temperature"]) == ("", False, 0.9)
