@@ -12,17 +12,20 @@ evidence lower bound and the evidence upper bound.
 
 Raising a floor lifts what stands on it, so good completions get their ELBO raised. But lowering a
 floor need not lower anything: the model can just open the gap. So bad completions get their
-ceiling, the EUBO, pushed down. That is the sandwich.
+ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sandwich.
 
     1. The maskers     which tokens of x to hide
     2. The bounds      the ELBO and the EUBO, from the model's guesses at those tokens
     3. The loss        advantages, and the sandwich
     4. The sampler     how the model writes
     5. Algorithm 1     sample, reward, update
-    6. A whole run     the tiny model's warm start, the settings, and `train`
+    6. A whole run     the warm start, the settings, and `train`
 
-The rewards are in tasks.py, and spg_support/ has what any training script needs: the network,
-files, flags and several GPUs. Equation numbers are those of Wang et al., arXiv 2510.09541v3.
+The same code trains LLaDA, a pretrained model of 8B weights, or a tiny model on a CPU. The rewards
+are in tasks.py. spg_support/ has what any training script needs: the network, files, flags, GPUs.
+
+Equation numbers are those of Wang et al., arXiv 2510.09541v3. A note that begins with "Departure"
+says where we differ from that paper or its authors' code. Skip those on a first reading.
 """
 
 from __future__ import annotations
@@ -39,12 +42,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import spg_support
-from spg_support import console, failures, flags, launch, ranks, seeds
+from spg_support import console, failures, flags, launch, ranks, seeding
 from spg_support.batches import cut_to_fit, micro_batches, pad, pad_right
 from spg_support.blocks import steps_per_block, with_block_cache
 from spg_support.dice import Dice, pick
 from spg_support.evaluation import answer_and_score
-from spg_support.metrics import Figures, RoundLog, UpdateLog, mean_figure
+from spg_support.metrics import Figures, RoundTally, UpdateTally, mean_figure
 from spg_support.run import Run
 from spg_support.settings import flag, with_step_counts
 from spg_support.text import Tokenizer, decode_completion, encode_prompt, prompt_fits, valid_tokens
@@ -53,9 +56,12 @@ from tasks import TASKS, Problem, Task
 # ---- 1. The maskers ----
 # Both bounds ask how well the model restores a masked copy of x. Which tokens should we mask?
 #
-# A masker makes m copies of one completion. Its `length` counts the *valid* tokens: those up to
-# and including the first end-of-sequence token (EOS). For each copy it returns is_masked, a list
-# with a flag for each valid token.
+# A masker makes m masked copies of one completion:
+#
+#     masker(rng, length, m, block_length, light) -> is_masked, m lists of `length` flags
+#
+# `length` counts the completion's *valid* tokens: those up to and including its first
+# end-of-sequence token (EOS). The last two arguments are explained in `block_masks`.
 Masker = Callable[[Random, int, int, int, float], list[list[bool]]]
 
 
@@ -83,14 +89,17 @@ def block_masks(
 ) -> list[list[bool]]:
     """Mask as the sampler does (Sec. 3.3). This is SPG's masker.
 
-    The sampler writes block by block, so it never meets holes scattered everywhere. To spend our
-    few copies on states that it does meet, each copy shows one moment of its work (# is a mask):
+    The sampler finishes one block of `block_length` tokens before it starts the next, so it never
+    meets holes scattered everywhere. Our few copies are better spent on states like those that it
+    does meet. So each copy imitates one moment of its work (# is a mask):
 
         earlier blocks      the chosen block    later blocks
         a b c d  e # g h    # j # #             # # # #  # # #
         masked lightly      some or all masked  all masked
 
-    Each block is equally likely. The authors' code favours the early blocks of a short completion.
+    The bounds will score every masked token, in whichever block: one forward pass gives them all.
+
+    Departure: we choose each block equally often. The authors' code favours the early ones.
     """
     # The copies take turns through the shuffled blocks, so they differ while there are enough.
     starts = list(range(0, length, block_length))
@@ -114,10 +123,13 @@ def block_masks(
 #     p_i   is the probability that the model gives to the true token i
 #     w     is n / (the number masked), so that a copy counts the same however few it masks
 #
-# E is the mean over masks, which we estimate from the m copies. The paper does not say how, so we
-# follow the authors' code. Both functions divide the bound by n, which gives a figure per token.
+# E is the mean over masks, and we estimate it by the mean over the m copies. The bounds are proved
+# for random masks. Block masks give up that proof, to follow the sampler that we really use.
 #
-# They take N completions at once, each filled out to L tokens, and return a bound for each, (N,):
+# The paper has no formulas for the estimates, so ours are those of the authors' code. Both are per
+# token: an average over i, where the equations have a sum.
+#
+# Both take N completions at once, each filled out to L tokens, and return a value for each, (N,):
 #
 #     logp        (m, N, L)   log p_i
 #     is_masked   (m, N, L)   M_i
@@ -149,13 +161,13 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
         EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ]
 
-    The log has moved outside the mean over copies. So a token's gradient goes to the copies in
-    which it is *likeliest*, the more so the larger beta is. The ELBO gives just as much weight to
-    copies in which the token is already hopeless.
+    The ELBO takes a mean of logs, which the worst copies drag down. This takes the log of a mean,
+    which the best copies hold up. The setting beta >= 1 sharpens that: each copy's share of a
+    token's gradient is in proportion to w p^beta. So the EUBO acts where the model is *likely* to
+    write the token, and wastes nothing on copies in which the token is already hopeless.
 
-    Two cautions. Theorem 1, which holds for beta >= 1, adds a constant that is 0 only when
-    beta >= n. At the usual beta of 1 to 2 this value is therefore no bound, but it has the gradient
-    of one. And the log of a mean of only m copies is biased low.
+    The true ceiling is this value plus a constant (Theorem 1), which is 0 only when beta >= n. We
+    drop it, since a constant has no gradient. So the value alone may well lie below log pi.
     """
     m = len(logp)
     is_scored = is_masked & is_valid
@@ -163,8 +175,8 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     number_masked = is_scored.sum(dim=-1, keepdim=True)  # (m, N, 1)
     w = n / number_masked.clamp(min=1)
 
-    # A copy adds w p^beta / m to a token's mean. We work with the logs of these terms, since
-    # p^beta itself underflows: the authors' code gets NaN gradients from that.
+    # A copy adds w p^beta / m to a token's mean. We work with the logs of these terms.
+    # Departure: the authors' code forms p^beta itself, which underflows and gives NaN gradients.
     log_terms = beta * logp + torch.log(w / m)  # (m, N, L)
 
     # Where M is 0, a copy adds nothing. The lowest float stands in for log 0, and stays finite.
@@ -187,7 +199,8 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
 def group_advantages(rewards: Tensor) -> Tensor:
     """A = the reward, less the mean reward of its group. (prompts, g) -> (prompts, g)."""
-    # A shift changes no advantage. This one makes equal rewards give exactly 0, despite rounding.
+    # Subtracting the group's first reward changes nothing in exact arithmetic. With floats, it
+    # makes sure that equal rewards get advantages of exactly 0.
     shifted = rewards - rewards[:, :1]
     return shifted - shifted.mean(dim=-1, keepdim=True)
 
@@ -197,39 +210,17 @@ def sandwich(
 ) -> Tensor:
     """Eq. 4, with the lower bound for log pi where A >= 0, and the upper where A < 0 (Eq. 5).
 
-    Either way A * bound <= A * log pi, up to a constant. So the result is a floor under the true
-    objective, and safe to raise. The four tensors have one entry for each completion, (N,).
+    Either way A * bound <= A * log pi, up to a constant. So with omega = 1 the result is a floor
+    under Eq. 4, and safe to raise. The four tensors have one entry for each completion, (N,).
     """
-    # The EUBO's estimate is biased, so we mix it with the ELBO (Eq. 8). At the best omega, the
-    # mixture's gradient is also no noisier than either bound's own (Proposition 1).
+    # In practice the EUBO gets only the share omega, and the ELBO the rest (Eq. 8). That gives up
+    # the guarantee for a steadier estimate: the log of a mean of few copies is biased low, and
+    # some mixture of the two has a gradient no noisier than either's (Proposition 1).
     mixture = omega * upper + (1 - omega) * lower
     bound = torch.where(advantages >= 0, lower, mixture)
 
     # The bounds are per token. Times the length, they stand for whole completions.
     return (lengths * advantages * bound).sum()
-
-
-# The bounds need log p, which we must get from a model. These three types are all that it takes.
-
-
-class Model(Protocol):
-    """A masked diffusion model. It is a torch module, such as spg_support/llada.py's Network."""
-
-    mask_id: int
-    eos_id: int
-    context: int  # the most tokens that it can read
-
-    def __call__(self, ids: Tensor, is_real: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
-        """Read rows of T tokens, and give logits over the V tokens of the vocabulary.
-
-        ids and is_real are (rows, T). A row is a prompt and its completion, padded on the left,
-        and is_real is False on that padding. V is large, so we never ask for all of the
-        (rows, T, V) logits: at = (row numbers, column numbers) asks for just logits[at].
-        """
-
-    def parameters(self) -> Iterator[nn.Parameter]: ...
-
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
 
 
 @dataclass
@@ -253,6 +244,55 @@ class Update:
     total_completions: int
 
 
+def spg_loss(
+    model: Model, batch: list[Completion], update: Update, masker: Masker = block_masks
+) -> LossValue:
+    """SPG's loss. It has no critic, importance ratio, clipping or KL term."""
+    s = update.settings
+
+    # A completion with A = 0 gives no gradient, so we spare it the forward pass.
+    batch = [completion for completion in batch if completion.advantage != 0]
+    if not batch:
+        return torch.zeros(()), {}
+
+    # Score m masked copies of each completion, as shown below, and estimate both bounds.
+    logp, is_masked, is_valid = masked_logp(model, batch, update, masker)
+    lower = elbo(logp, is_masked, is_valid)
+    upper = eubo(logp, is_masked, is_valid, s.beta)
+
+    advantages = logp.new_tensor([completion.advantage for completion in batch])
+    lengths = is_valid.sum(dim=-1)
+    objective = sandwich(lower, upper, advantages, lengths, s.omega)
+
+    # We divide by the tokens of the whole batch, so the gradient is the same however the batch is
+    # cut into parts. Departure: the authors' code divides each part by its own tokens.
+    loss = -objective / update.total_tokens
+    return loss, {"elbo": lower, "eubo": upper}
+
+
+# It remains to get logp. For that we need a model, and this is all that we ask of one.
+
+
+class Model(Protocol):
+    """A masked diffusion model. It is a torch module, such as spg_support/llada.py's Network."""
+
+    mask_id: int
+    eos_id: int
+    context: int  # the most tokens that it can read
+
+    def __call__(self, ids: Tensor, is_real: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
+        """Read rows of T tokens, and give logits over the V tokens of the vocabulary.
+
+        ids and is_real are (rows, T). A row is a prompt and its completion, padded on the left,
+        and is_real is False on that padding. V is large, so we never ask for all of the
+        (rows, T, V) logits: at = (row numbers, column numbers) asks for just logits[at].
+        """
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
+
+
 def masked_logp(
     model: Model, batch: list[Completion], update: Update, masker: Masker
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -266,26 +306,27 @@ def masked_logp(
     copies = []
     masks = []
     for completion in batch:
-        # The seed differs for each update, so the masks are fresh. The authors' code reuses them.
-        rng = seeds.for_masks(s.seed, update.round, update.number, completion.index)
+        # Each update draws fresh masks. Departure: the authors' code reuses them.
+        rng = seeding.for_masks(s.seed, update.round, update.number, completion.index)
         for mask in masker(rng, len(completion.tokens), m, s.block_length, s.light_masking):
             prompt_mask = mask_lightly(rng, len(completion.prompt), s.light_masking)
             prompts.append(hide(completion.prompt, prompt_mask, model.mask_id))
             copies.append(hide(completion.tokens, mask, model.mask_id))
             masks.append(mask)
-    ids, is_real = pad(model, prompts, copies, L)  # (N * m, T), with masks after each EOS
-    is_masked = pad_right(masks, L, True, ids.device).view(-1, m, L)  # (N, m, L)
 
-    # The tokens to score are the masked, valid ones of the completion, in whichever block.
-    truth = pad_right([c.tokens for c in batch], L, -1, ids.device)  # (N, L), with -1 after EOS
+    # A completion that ended early is filled out to L with more masks, which are not valid tokens.
+    ids, is_real = pad(model, prompts, copies, L)  # (N * m, T)
+    is_masked = pad_right(masks, L, filler=True, device=ids.device).view(-1, m, L)  # (N, m, L)
+    truth = pad_right([c.tokens for c in batch], L, filler=-1, device=ids.device)  # (N, L)
     is_valid = truth != -1
-    is_scored = is_masked & is_valid[:, None]  # (N, m, L)
-    completion_number, copy_number, position = is_scored.nonzero(as_tuple=True)  # (scored,) each
 
-    # Predict them. The completion is the last L columns of its row.
+    # Predict the masked, valid tokens. `nonzero` lists where they are, one entry for each.
+    is_scored = is_masked & is_valid[:, None]  # (N, m, L)
+    completion_number, copy_number, position = is_scored.nonzero(as_tuple=True)
+    prompt_width = ids.shape[1] - L
     rows = completion_number * m + copy_number
-    columns = ids.shape[1] - L + position
-    logits = model(ids, is_real, (rows, columns))  # (scored, V)
+    columns = prompt_width + position
+    logits = model(ids, is_real, (rows, columns))  # (scored tokens, V)
 
     # Pick out the true tokens: the cross-entropy is minus their log-probability.
     true_tokens = truth[completion_number, position]
@@ -301,34 +342,10 @@ def hide(tokens: list[int], is_masked: list[bool], mask_id: int) -> list[int]:
     return [mask_id if masked else token for token, masked in zip(tokens, is_masked)]
 
 
-# A loss returns its part of the update's loss, and any figures to log, each of shape (N,).
+# Any function like `spg_loss` can be trained with. It returns its part of the update's loss, and
+# figures to log, each of shape (N,).
 LossValue = tuple[Tensor, dict[str, Tensor]]
 Loss = Callable[[Model, list[Completion], Update], LossValue]
-
-
-def spg_loss(
-    model: Model, batch: list[Completion], update: Update, masker: Masker = block_masks
-) -> LossValue:
-    """SPG's loss. It has no critic, importance ratio, clipping or KL term."""
-    s = update.settings
-
-    # A completion with A = 0 gives no gradient, so we spare it the forward pass.
-    batch = [completion for completion in batch if completion.advantage != 0]
-    if not batch:
-        return torch.zeros(()), {}
-
-    logp, is_masked, is_valid = masked_logp(model, batch, update, masker)
-    lower = elbo(logp, is_masked, is_valid)
-    upper = eubo(logp, is_masked, is_valid, s.beta)
-
-    advantages = logp.new_tensor([completion.advantage for completion in batch])
-    lengths = is_valid.sum(dim=-1)
-    objective = sandwich(lower, upper, advantages, lengths, s.omega)
-
-    # We divide by the tokens of the whole batch, so the gradient is the same however the batch is
-    # cut. The authors' code divides each part by its own.
-    loss = -objective / update.total_tokens
-    return loss, {"elbo": lower, "eubo": upper}
 
 
 # ---- 4. The sampler ----
@@ -356,8 +373,10 @@ def generate(
 ) -> Tensor:
     """Write a completion of L = gen_length tokens for each of N prompts. -> (N, L)
 
-    The blocks share the `denoise_steps` equally. Given `seeds`, one for each prompt, a completion
-    does not depend on the other prompts of its batch.
+    The blocks share the `denoise_steps` equally. `seeds` has one seed for each prompt.
+
+    With `cache`, the attention keys and values outside a block are computed at its first step only,
+    and then reused although they go stale. That is much faster, but an approximation.
     """
     steps = steps_per_block(gen_length, denoise_steps, block_length)
 
@@ -366,6 +385,8 @@ def generate(
     ids, is_real = pad(model, prompts, nothing_yet, gen_length)  # (N, T)
     T = ids.shape[1]
     first = T - gen_length  # the column in which the completions begin
+
+    # Roll all the random numbers now, row by row, so that a row's luck is its own in any batch.
     dice = Dice.roll(len(prompts), steps, range(first, T), seeds, ids.device)
 
     for start in range(first, T, block_length):
@@ -377,7 +398,6 @@ def generate(
 
         block = slice(start, start + block_length)
         ids[is_open] = fill_block(
-            # The cache is a fast approximation: it stores what lies outside the block.
             model=with_block_cache(model, block) if cache else model,
             ids=ids[is_open],
             is_real=is_real[is_open],
@@ -411,32 +431,34 @@ def fill_block(
 ) -> Tensor:
     """Reveal one block of each row, `counts[step]` tokens at a time. ids (N, T) -> (N, T).
 
-    `dice` holds a random number between 0 and 1 for every row, step and column.
+    For each row, step and column, `dice` holds two random numbers between 0 and 1: one to draw
+    the token with, and one for its place in a random order.
     """
-    # `masked` lists the columns of each row that are still masked. There are k, and at first B.
+    # Each row has k columns left to fill. At first they are the whole block, and then k shrinks.
     rows = torch.arange(len(ids), device=ids.device)[:, None]  # (N, 1)
     columns = torch.arange(block.start, block.stop, device=ids.device)
-    masked = columns.repeat(len(ids), 1)  # (N, k)
+    unfilled = columns.repeat(len(ids), 1)  # (N, k)
 
     for step, count in enumerate(counts):
         # Predict every masked token of the block.
-        logits = model(ids, is_real, (rows, masked))  # (N, k, V)
+        logits = model(ids, is_real, (rows, unfilled))  # (N, k, V)
 
         # Draw a guess for each.
-        uniform = dice.for_tokens(step, masked)  # (N, k)
+        uniform = dice.for_tokens(step, unfilled)  # (N, k)
         guesses, confidence = draw(logits, temperature, uniform, model.mask_id)
 
         # Line the guesses up, surest first. Random order is there for comparison.
-        priority = dice.for_order(step, masked) if random_order else confidence
+        priority = dice.for_order(step, unfilled) if random_order else confidence
         order = priority.argsort(dim=-1, descending=True, stable=True)
-        masked = masked[rows, order]
+        unfilled = unfilled[rows, order]
         guesses = guesses[rows, order]
 
         # Keep the first few. The others are thrown away, to be guessed again with more context.
-        kept = masked[:, :count]
+        kept = unfilled[:, :count]
         ids[rows, kept] = guesses[:, :count]
-        masked = masked[:, count:]
+        unfilled = unfilled[:, count:]
 
+    # Damaged weights give NaN at every step, so one look is enough.
     failures.check_for_nan(confidence)
     return ids
 
@@ -448,14 +470,15 @@ def draw(
 
     A token's confidence is its log-probability, without the temperature.
     """
-    logp = logits.float().log_softmax(dim=-1)  # In bf16, rare tokens would come up too seldom.
+    # Draw in float32: with bf16's rounding, rare tokens would come up too seldom.
+    logp = logits.float().log_softmax(dim=-1)
     logp[..., mask_id] = -math.inf  # A mask is no answer.
 
     if temperature == 0:
         tokens = logp.argmax(dim=-1)
     else:
         probabilities = (logp / temperature).softmax(dim=-1)
-        tokens = pick(probabilities, uniform)
+        tokens = pick(probabilities, uniform)  # torch.multinomial, but with our own random numbers
 
     confidence = logp.gather(-1, tokens[..., None]).squeeze(-1)
     return tokens, confidence
@@ -467,7 +490,7 @@ def draw(
 #         draw some prompts
 #         sample g completions of each                             run_round
 #         reward them, and compute their advantages
-#         mu times:
+#         mu times (4 in the paper), on that same batch:
 #             mask m fresh copies of each completion               update
 #             take one optimiser step on the sandwiched loss
 #
@@ -506,20 +529,20 @@ class Trainer:
         )
 
     def learn(self, problems: list[Problem], validation: list[Problem], run: Run) -> None:
-        """The loop over rounds. `run` keeps the log and the checkpoints."""
+        """The loop over rounds. `run` logs each one, and now and then validates and saves."""
         s = self.settings
         for round in run.remaining_rounds(s.rounds):
-            drawn = seeds.draw_problems(problems, s.prompts, s.seed, round)
+            drawn = seeding.draw_problems(problems, s.prompts, s.seed, round)
             metrics = self.run_round(drawn, round)
-            run.record(self, metrics, validation)
+            run.end_round(self, metrics, validation)
 
-        # The paper picks its final weights on the test set. We pick them on validation.
+        # Departure: we pick the final weights on validation, and the paper on the test set.
         run.return_to_best(self)
 
     def run_round(self, problems: list[Problem], round: int) -> dict[str, Any]:
         """Sample one batch and learn from it. Returns the round's metrics."""
         s = self.settings
-        log = RoundLog(round, s.group_size)
+        tally = RoundTally(round, s.group_size)
 
         # 1. Sample g completions of each prompt.
         rollouts = self.roll_out(problems, round)
@@ -537,35 +560,35 @@ class Trainer:
         # the weights have moved since it was sampled. SPG does not correct for that.
         lr = learning_rate(s, round)
         figures = [self.update(batch, round, number, lr) for number in range(s.updates)]
-        return log.metrics(rewards, batch, figures)
+        return tally.metrics(rewards, batch, figures)
 
     def update(self, batch: list[Completion], round: int, number: int, lr: float) -> Figures:
         """Take one optimiser step. Returns the figures to log."""
         s = self.settings
         weights = list(self.weights.values())
-        log = UpdateLog()
+        tally = UpdateTally()
 
         total_tokens = ranks.total(sum(len(completion.tokens) for completion in batch))
         total_completions = ranks.total(len(batch))
-        update = Update(s, round, number, total_tokens, total_completions)
+        this_update = Update(s, round, number, total_tokens, total_completions)
 
         # Add up the gradient over parts of the batch that fit in memory, and then over the ranks.
         for weight in weights:
             weight.grad = torch.zeros_like(weight)
         for part in cut_to_fit(batch, s):
-            loss, figures = self.loss(self.model, part, update)
+            loss, figures = self.loss(self.model, part, this_update)
             if loss.requires_grad:  # It does not, if all of the part's advantages are 0.
                 loss.backward()
-            log.add(loss, figures)
+            tally.add(loss, figures)
         ranks.add_up_gradients(weights)
 
         # Skip the step after an overflow. Skip it too when there is no gradient, or momentum
         # and weight decay would move the weights although nothing was learnt.
         norm = nn.utils.clip_grad_norm_(weights, s.max_grad_norm).item()
-        if log.is_finite(norm) and norm > 0:
+        if tally.is_finite(norm) and norm > 0:
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
-        return log.figures(norm)
+        return tally.figures(norm)
 
     def roll_out(self, problems: list[Problem], round: int) -> list[Rollout]:
         """Sample g completions of each problem in this rank's share. Groups stay together."""
@@ -581,7 +604,7 @@ class Trainer:
 
         # Each completion has its own seed, which is why the g differ.
         prompts = [rollout.prompt for rollout in rollouts]
-        their_seeds = [seeds.for_rollout(self.settings.seed, round, r.index) for r in rollouts]
+        their_seeds = [seeding.for_rollout(self.settings.seed, round, r.index) for r in rollouts]
         for i, tokens, text in self.complete(prompts, their_seeds, greedy=False):
             rollouts[i].tokens = tokens
             rollouts[i].text = text
@@ -593,7 +616,7 @@ class Trainer:
         """Run the sampler on as many prompts at a time as fit in memory.
 
         Yields each prompt's place in the list, its completion's valid tokens, and their text.
-        Tests are `greedy`: they take the likeliest tokens, and do without the cache.
+        Evaluation is `greedy`: it takes the likeliest tokens, and does without the cache.
         """
         s = self.settings
         lengths = [len(prompt) + s.gen_length for prompt in prompts]
@@ -639,13 +662,14 @@ def learning_rate(settings: Settings, round: int) -> float:
 
 
 # ---- 6. A whole run ----
+# The method is complete. What follows gives it a model to start from, and a command line.
 
 
 def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
     """Stand in for the tiny model's pretraining: imitate the answers that the task demonstrates.
 
-    RL needs this, because a model that writes noise earns no reward to learn from. And it takes
-    nothing new. Pretraining raises the ELBO under random masks, which is our own loss with every
+    RL needs this, because a model that writes noise earns no reward to learn from. It needs no new
+    loss. Pretraining raises the ELBO under random masks, which is our own loss with every
     advantage at 1.
     """
     s = trainer.settings
@@ -658,14 +682,16 @@ def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
     pretraining_loss = partial(spg_loss, masker=random_masks)
     student = Trainer(task, trainer.model, trainer.tokenizer, plain, pretraining_loss)
 
-    rng = seeds.for_warm_start(s.seed)
+    rng = seeding.for_warm_start(s.seed)
     bar = console.progress(range(s.warm_steps), "warm start")
     for step in bar:
         batch = []
         for index, problem in enumerate(rng.choices(problems, k=16)):
             prompt = student.encode(task.prompt(problem))
-            answer = student.encode(task.demonstrate(problem, rng))
-            # The sampler fills every position, so teach the model to fill the spare ones with EOS.
+            demonstration = task.demonstrate(problem, rng)
+            answer = student.tokenizer.encode(demonstration, add_special_tokens=False)
+
+            # Just here all L tokens count as valid, so that the model learns to pad with EOS.
             answer += [student.model.eos_id] * s.gen_length
             batch.append(Completion(prompt, answer[: s.gen_length], advantage=1.0, index=index))
 
@@ -686,7 +712,7 @@ class Settings:
     The defaults are the paper's. A task or the tiny model may override them.
     """
 
-    # What to train. The paper has a 4-bit LLaDA and dropout; we have bf16 and none.
+    # What to train. Departure: our LLaDA is in bf16, not 4 bits, and its adapter has no dropout.
     model: str = flag("model", "", "Hub id or folder; LLaDA-8B-Instruct with a GPU, else tiny")
     tiny: bool = flag("model", False, "train a tiny model from scratch, on the CPU")
     warm_steps: int = flag("model", 0, "steps of the tiny model's warm start")
@@ -711,10 +737,10 @@ class Settings:
     gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1)
     block_length: int = flag("sampler", 32, "B: tokens per block", least=1)
     denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2")
-    eval_steps: int = flag("sampler", 0, "the same for tests; 0 means as many as --denoise-steps")
-    temperature: float = flag("sampler", 0.9, "for rollouts; tests use 0")
+    eval_steps: int = flag("sampler", 0, "the same in evaluation; 0 means --denoise-steps")
+    temperature: float = flag("sampler", 0.9, "for rollouts; evaluation uses 0")
     random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
-    cache: bool = flag("sampler", False, "much faster, approximate rollouts; tests stay exact")
+    cache: bool = flag("sampler", False, "much faster, approximate rollouts; not for evaluation")
 
     # Memory. These change the result only by rounding.
     batch_tokens: int = flag("memory", 8192, "tokens per backward pass", least=1)

@@ -30,7 +30,7 @@ def mean_figure(figures: Figures, name: str) -> float | None:
     return None
 
 
-class UpdateLog:
+class UpdateTally:
     """Collects what the loss reports on each part of an update's batch."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class UpdateLog:
         return [("grad_norm", [logged_norm]), *gather(self.reported)]
 
 
-class RoundLog:
+class RoundTally:
     """Times a round from its making, and sums it up as one row of metrics.jsonl."""
 
     def __init__(self, round: int, group_size: int) -> None:

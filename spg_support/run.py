@@ -126,7 +126,9 @@ class Run:
             recent_reward = fmean(row["reward"] for row in rows[-10:])
             bar.set_postfix(reward=recent_reward, grad_norm=rows[-1]["grad_norm"], refresh=False)
 
-    def record(self, trainer: Trainer, metrics: dict[str, Any], validation: list[Problem]) -> None:
+    def end_round(
+        self, trainer: Trainer, metrics: dict[str, Any], validation: list[Problem]
+    ) -> None:
         """Log a round. Validate and save, if either is due."""
         s = trainer.settings
         round = metrics["round"]
