@@ -4,7 +4,7 @@ Such a model predicts the tokens behind masks. It writes by starting from all ma
 a few tokens at each step.
 
 A policy gradient needs log pi(x), the log-probability that the model writes the completion x. Here
-that is a sum over every order in which x could be revealed, which is out of reach. But by masking
+pi(x) is a sum over every order in which x could be revealed, which is out of reach. But by masking
 x again, and seeing how well the model restores it, we can estimate a floor and a ceiling: the
 evidence lower bound and the evidence upper bound.
 
@@ -61,7 +61,7 @@ from tasks import TASKS, Problem, Task
 #     masker(rng, length, m, block_length, light) -> is_masked, m lists of `length` flags
 #
 # `length` counts the completion's *valid* tokens: those up to and including its first
-# end-of-sequence token (EOS). The last two arguments are explained in `block_masks`.
+# end-of-sequence token (EOS). `light` is a small chance, such as 0.15, for `mask_lightly`.
 Masker = Callable[[Random, int, int, int, float], list[list[bool]]]
 
 
@@ -73,7 +73,7 @@ def mask_some(rng: Random, length: int) -> list[bool]:
 
 
 def mask_lightly(rng: Random, length: int, light: float) -> list[bool]:
-    """Mask each token with the small chance `light`. Like dropout, this is a regulariser."""
+    """Mask each token with the small chance `light`."""
     return [rng.random() < light for _ in range(length)]
 
 
@@ -97,7 +97,8 @@ def block_masks(
         a b c d  e # g h    # j # #             # # # #  # # #
         masked lightly      some or all masked  all masked
 
-    The bounds will score every masked token, in whichever block: one forward pass gives them all.
+    Two things differ from the sampler. Earlier blocks get a few holes, as a regulariser. And the
+    bounds will score the later blocks too, since the same forward pass predicts them for free.
 
     Departure: we choose each block equally often. The authors' code favours the early ones.
     """
@@ -121,13 +122,13 @@ def block_masks(
 #
 #     M_i   is 1 if token i is masked, and else 0
 #     p_i   is the probability that the model gives to the true token i
-#     w     is n / (the number masked), so that a copy counts the same however few it masks
+#     w     is n / (the number masked), which scales the masked tokens up to stand for all n
 #
 # E is the mean over masks, and we estimate it by the mean over the m copies. The bounds are proved
 # for random masks. Block masks give up that proof, to follow the sampler that we really use.
 #
-# The paper has no formulas for the estimates, so ours are those of the authors' code. Both are per
-# token: an average over i, where the equations have a sum.
+# The paper defines the bounds, but not how to estimate them, so there we follow the authors' code.
+# Our estimates are per token: an average over i, where the equations have a sum.
 #
 # Both take N completions at once, each filled out to L tokens, and return a value for each, (N,):
 #
@@ -161,13 +162,13 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
         EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ]
 
-    The ELBO takes a mean of logs, which the worst copies drag down. This takes the log of a mean,
-    which the best copies hold up. The setting beta >= 1 sharpens that: each copy's share of a
-    token's gradient is in proportion to w p^beta. So the EUBO acts where the model is *likely* to
-    write the token, and wastes nothing on copies in which the token is already hopeless.
+    The ELBO is a mean of logs, and this is the log of a mean. Each copy's share of a token's
+    gradient is now in proportion to w p^beta. So the gradient goes mostly to the copies in which
+    the model already finds the token likely, the more so the larger the setting beta is. Those are
+    the copies through which it writes that token, and so the ones to push down.
 
-    The true ceiling is this value plus a constant (Theorem 1), which is 0 only when beta >= n. We
-    drop it, since a constant has no gradient. So the value alone may well lie below log pi.
+    The true ceiling is this value plus a term that does not depend on the weights (Theorem 1, for
+    beta >= 1). That term has no gradient, so we drop it. What is left may lie below log pi.
     """
     m = len(logp)
     is_scored = is_masked & is_valid
@@ -210,12 +211,11 @@ def sandwich(
 ) -> Tensor:
     """Eq. 4, with the lower bound for log pi where A >= 0, and the upper where A < 0 (Eq. 5).
 
-    Either way A * bound <= A * log pi, up to a constant. So with omega = 1 the result is a floor
-    under Eq. 4, and safe to raise. The four tensors have one entry for each completion, (N,).
+    The idea is that A * bound <= A * log pi for either sign of A. With exact bounds, the result is
+    then a floor under Eq. 4, and safe to raise. Each tensor has one entry per completion, (N,).
     """
-    # In practice the EUBO gets only the share omega, and the ELBO the rest (Eq. 8). That gives up
-    # the guarantee for a steadier estimate: the log of a mean of few copies is biased low, and
-    # some mixture of the two has a gradient no noisier than either's (Proposition 1).
+    # Our few copies give only a rough EUBO, which is too low on average. So a bad completion gets
+    # a mixture with the ELBO (Eq. 8), whose gradient can be less noisy (Proposition 1).
     mixture = omega * upper + (1 - omega) * lower
     bound = torch.where(advantages >= 0, lower, mixture)
 
@@ -238,10 +238,10 @@ class Update:
     """One optimiser step. Its batch may not fit in memory, so a loss sees one part at a time."""
 
     settings: Settings  # part 6 lists them all
-    round: int  # from 1. A round samples one batch, and makes several updates on it
+    round: int  # A round samples one batch and makes several updates on it. The warm start is 0
     number: int  # which of the round's updates this is, from 0
     total_tokens: int  # the valid tokens of the whole batch
-    total_completions: int
+    total_completions: int  # for losses that average over completions instead
 
 
 def spg_loss(
@@ -309,12 +309,14 @@ def masked_logp(
         # Each update draws fresh masks. Departure: the authors' code reuses them.
         rng = seeding.for_masks(s.seed, update.round, update.number, completion.index)
         for mask in masker(rng, len(completion.tokens), m, s.block_length, s.light_masking):
+            # The prompt gets a few holes too, but it is never scored.
             prompt_mask = mask_lightly(rng, len(completion.prompt), s.light_masking)
             prompts.append(hide(completion.prompt, prompt_mask, model.mask_id))
             copies.append(hide(completion.tokens, mask, model.mask_id))
             masks.append(mask)
 
-    # A completion that ended early is filled out to L with more masks, which are not valid tokens.
+    # A completion that ended early is filled out to L with masks, as the sampler saw it. Unlike the
+    # padding before a short prompt, the model does read those: they are real, but not valid.
     ids, is_real = pad(model, prompts, copies, L)  # (N * m, T)
     is_masked = pad_right(masks, L, filler=True, device=ids.device).view(-1, m, L)  # (N, m, L)
     truth = pad_right([c.tokens for c in batch], L, filler=-1, device=ids.device)  # (N, L)
@@ -343,7 +345,7 @@ def hide(tokens: list[int], is_masked: list[bool], mask_id: int) -> list[int]:
 
 
 # Any function like `spg_loss` can be trained with. It returns its part of the update's loss, and
-# figures to log, each of shape (N,).
+# statistics to log, each of shape (N,).
 LossValue = tuple[Tensor, dict[str, Tensor]]
 Loss = Callable[[Model, list[Completion], Update], LossValue]
 
@@ -378,7 +380,7 @@ def generate(
     With `cache`, the attention keys and values outside a block are computed at its first step only,
     and then reused although they go stale. That is much faster, but an approximation.
     """
-    steps = steps_per_block(gen_length, denoise_steps, block_length)
+    steps = steps_per_block(gen_length, denoise_steps, block_length)  # from 1 to B
 
     # Each row starts as its prompt, followed by L masks.
     nothing_yet: list[list[int]] = [[] for _ in prompts]
@@ -386,7 +388,9 @@ def generate(
     T = ids.shape[1]
     first = T - gen_length  # the column in which the completions begin
 
-    # Roll all the random numbers now, row by row, so that a row's luck is its own in any batch.
+    # Each row draws all its random numbers now, from its own seed, so that its completion does not
+    # depend on the rest of the batch. `dice` holds two numbers between 0 and 1 for each step and
+    # column: one to draw the token with, and one for `random_order`.
     dice = Dice.roll(len(prompts), steps, range(first, T), seeds, ids.device)
 
     for start in range(first, T, block_length):
@@ -429,25 +433,21 @@ def fill_block(
     temperature: float,
     random_order: bool,
 ) -> Tensor:
-    """Reveal one block of each row, `counts[step]` tokens at a time. ids (N, T) -> (N, T).
-
-    For each row, step and column, `dice` holds two random numbers between 0 and 1: one to draw
-    the token with, and one for its place in a random order.
-    """
+    """Reveal one block of each row, `counts[step]` tokens at a time. ids (N, T) -> (N, T)."""
     # Each row has k columns left to fill. At first they are the whole block, and then k shrinks.
     rows = torch.arange(len(ids), device=ids.device)[:, None]  # (N, 1)
     columns = torch.arange(block.start, block.stop, device=ids.device)
     unfilled = columns.repeat(len(ids), 1)  # (N, k)
 
     for step, count in enumerate(counts):
-        # Predict every masked token of the block.
+        # Predict the unfilled columns. As an index, (rows, unfilled) picks each row's own.
         logits = model(ids, is_real, (rows, unfilled))  # (N, k, V)
 
         # Draw a guess for each.
         uniform = dice.for_tokens(step, unfilled)  # (N, k)
         guesses, confidence = draw(logits, temperature, uniform, model.mask_id)
 
-        # Line the guesses up, surest first. Random order is there for comparison.
+        # Sort each row's guesses, surest first. Random order is there for comparison.
         priority = dice.for_order(step, unfilled) if random_order else confidence
         order = priority.argsort(dim=-1, descending=True, stable=True)
         unfilled = unfilled[rows, order]
@@ -536,13 +536,13 @@ class Trainer:
             metrics = self.run_round(drawn, round)
             run.end_round(self, metrics, validation)
 
-        # Departure: we pick the final weights on validation, and the paper on the test set.
+        # Departure: we pick the final weights on validation, where the paper uses the test set.
         run.return_to_best(self)
 
     def run_round(self, problems: list[Problem], round: int) -> dict[str, Any]:
         """Sample one batch and learn from it. Returns the round's metrics."""
         s = self.settings
-        tally = RoundTally(round, s.group_size)
+        tally = RoundTally(round, s.group_size)  # only for the log
 
         # 1. Sample g completions of each prompt.
         rollouts = self.roll_out(problems, round)
@@ -563,10 +563,10 @@ class Trainer:
         return tally.metrics(rewards, batch, figures)
 
     def update(self, batch: list[Completion], round: int, number: int, lr: float) -> Figures:
-        """Take one optimiser step. Returns the figures to log."""
+        """Take one optimiser step. Returns statistics for the log."""
         s = self.settings
         weights = list(self.weights.values())
-        tally = UpdateTally()
+        tally = UpdateTally()  # sums up the losses and their statistics
 
         total_tokens = ranks.total(sum(len(completion.tokens) for completion in batch))
         total_completions = ranks.total(len(batch))
@@ -727,7 +727,7 @@ class Settings:
     copies: int = flag("method", 2, "m: masked copies per completion and update", least=1)
     beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6)
     omega: float = flag("method", 0.5, "the EUBO's share of a bad completion's bound", most=1)
-    light_masking: float = flag("method", 0.15, "the share of the context to mask too", most=1)
+    light_masking: float = flag("method", 0.15, "chance of a mask in earlier text", most=1)
     lr: float = flag("method", 3e-6, "the learning rate")
     lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
