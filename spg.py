@@ -32,7 +32,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from random import Random
 from typing import Any, Protocol
@@ -42,14 +42,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import spg_support
-from spg_support import console, failures, flags, launch, ranks, seeding
+from spg_support import console, failures, flags, launch, preflight, ranks, seeding
 from spg_support.batches import cut_to_fit, micro_batches, pad, pad_right
 from spg_support.blocks import steps_per_block, with_block_cache
 from spg_support.dice import Dice, pick
 from spg_support.evaluation import answer_and_score
 from spg_support.metrics import Figures, RoundTally, UpdateTally, mean_figure
 from spg_support.run import Run
-from spg_support.settings import flag, with_step_counts
+from spg_support.settings import flag, with_zeros_filled
 from spg_support.text import Tokenizer, decode_completion, encode_prompt, prompt_fits, valid_tokens
 from tasks import TASKS, Problem, Task
 
@@ -519,7 +519,7 @@ class Trainer:
     advantage: Callable[[Tensor], Tensor] = group_advantages
 
     def __post_init__(self) -> None:
-        self.settings = with_step_counts(self.settings)
+        self.settings = with_zeros_filled(self.settings)
 
         # LLaDA is frozen but for a small LoRA adapter. The tiny model trains all of its weights.
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -743,19 +743,24 @@ class Settings:
     cache: bool = flag("sampler", False, "much faster, approximate rollouts; not for evaluation")
 
     # Memory. These change the result only by rounding.
-    batch_tokens: int = flag("memory", 8192, "tokens per backward pass", least=1)
-    rollout_tokens: int = flag("memory", 16384, "tokens per forward pass of the sampler", least=1)
+    batch_tokens: int = flag("memory", 8192, "per backward pass; on a GPU, 0: as many as fit")
+    rollout_tokens: int = flag("memory", 16384, "the same, per forward pass of the sampler")
     keep_activations: bool = flag("memory", False, "never recompute them: faster, but larger")
 
     # The run.
     rounds: int = flag("run", 1500, "a round is one batch of rollouts and its updates", least=1)
     train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the training set")
-    eval_data: str = flag("run", "", "the same, in place of the test set")
+    eval_data: str = flag("run", "", "the same for the test set, or `paper` for the paper's own")
     eval_only: bool = flag("run", False, "test without training")
-    eval_every: int = flag("run", 25, "rounds between validations; 0 means only after the last")
+    eval_every: int = flag("run", 100, "rounds between validations; 0 means only after the last")
     save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
     out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
     resume: bool = flag("run", False, "go on from the checkpoint in --out, with its settings")
+
+    _: KW_ONLY  # In Python, the rest can be given only by name.
+    recompute: bool = flag("memory", False, "always recompute activations, even where they fit")
+    check: bool = flag("run", False, "do not train, but try the run's memory, time and rewards")
+    eval_limit: int = flag("run", 0, "test and validate on only this many problems; 0 means all")
 
 
 def parse_flags(
@@ -807,9 +812,11 @@ def train(
         elif needs_warm_start:
             warm_start(trainer, problems)
 
+        if settings.check:
+            return preflight.check(trainer, problems, run.data, Completion)
         if not settings.eval_only:
             run.test_before(trainer)
-            trainer.learn(problems, data.validation, run)
+            trainer.learn(problems, run.data.validation, run)
         return run.finish(trainer)
 
 

@@ -25,6 +25,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import spg
+from spg_support import devices, memory
 from spg_support.blocks import BlockCache, steps_per_block
 from spg_support.flags import Parser
 from spg_support.llada import EVERYWHERE, Network
@@ -36,6 +37,10 @@ MASK = 1
 REAL_WIDTH = 4096
 REAL_LAYERS = 32
 REAL_VOCABULARY = 126464
+
+# For a GPU of so many GB, about how many GiB are left once CUDA has started.
+CARDS = {24: 22.0, 40: 39.0, 80: 78.5}
+DEFAULT_CARD = 40
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ PAPER = {
     "countdown": (1500, 200, 78),
     "sudoku": (625, 1200, 239),
 }
+TEST_PROBLEMS = {"gsm8k": 1319, "math": 500, "countdown": 256, "sudoku": 256}
+VALIDATION_PROBLEMS = 256
 
 # ---- The baseline: every step runs, logits are made everywhere, every completion is scored. ----
 
@@ -133,7 +140,7 @@ def random_llada(width: int, layers: int, device: str) -> Network:
     }
     with torch.device("meta"):
         model = Network(config)
-    model.to(torch.bfloat16 if device == "cuda" else torch.float32)
+    model.to(torch.float32 if device == "cpu" else torch.bfloat16)
     model.to_empty(device=device)
     model.requires_grad_(False)
 
@@ -144,6 +151,34 @@ def random_llada(width: int, layers: int, device: str) -> Network:
             weight.fill_(1)
     spg.add_lora(model, rank=max(width // 32, 1), alpha=max(width // 64, 1))
     return model
+
+
+def free_on(card: int, model: Network) -> float:
+    """The bytes that a GPU has free once this model is loaded."""
+    return CARDS[card] * devices.GIB - sum(weight.nbytes for weight in model.parameters())
+
+
+def settings_for(case: Case, flags: argparse.Namespace, model: Network) -> spg.Settings:
+    """What a user gets by default: on this GPU, or without one on the GPU that --gpu names."""
+    s = spg.Settings(denoise_steps=128, cache=case.cache, recompute=case.recompute)
+    s.batch_tokens = flags.batch_tokens
+    s.rollout_tokens = 0
+
+    if flags.device == "cuda":
+        devices.avoid_cudnn_attention()
+        real = model
+        free = float(devices.free_bytes())
+    else:
+        real = random_llada(REAL_WIDTH, REAL_LAYERS, "meta")
+        free = free_on(getattr(flags, "gpu", DEFAULT_CARD), real)
+    memory.fit_to_gpu(real, s, free)
+
+    # Every row has one length, so either all backward passes recompute or none does.
+    one_completion = s.copies * (case.prompt + s.gen_length)
+    largest_pass = max(s.batch_tokens // one_completion, 1) * one_completion
+    model.recompute = largest_pass > real.recompute_above
+    model.recompute_above = 0
+    return s
 
 
 def script_eos(model: Any, first: int) -> None:
@@ -317,10 +352,9 @@ def measure(case: Case, is_ours: bool, flags: argparse.Namespace) -> dict[str, C
     """Run one round. Returns the cost of its rollout, of its updates, and of both."""
     torch.manual_seed(0)
     model: Any = random_llada(flags.width, flags.layers, flags.device)
-    model.recompute = case.recompute
     script_eos(model, case.prompt)
 
-    s = spg.Settings(denoise_steps=128, cache=case.cache, batch_tokens=flags.batch_tokens)
+    s = settings_for(case, flags, model)
     task = Task("speed", lambda *_: Splits([], [], []), str, lambda *_: 0.0, lambda *_: False)
     loss = spg.spg_loss if is_ours else baseline_loss
     trainer = spg.Trainer(task, model, spg.TinyTokenizer(), s, loss)
@@ -337,8 +371,8 @@ def measure(case: Case, is_ours: bool, flags: argparse.Namespace) -> dict[str, C
             trainer.update(batch, 1, number, s.lr)
 
     # The counting comes last, or it would add to the updates' memory.
-    rollout = rollout_watch.cost(flags.width, flags.layers, case.recompute)
-    update = update_watch.cost(flags.width, flags.layers, case.recompute)
+    rollout = rollout_watch.cost(flags.width, flags.layers, model.recompute)
+    update = update_watch.cost(flags.width, flags.layers, model.recompute)
     return {"rollout": rollout, "update": update, "round": one_after_another(rollout, update)}
 
 
@@ -408,14 +442,35 @@ def typical(results: list | None, part: str) -> Cost:
 
 
 def project(flags: argparse.Namespace) -> None:
-    print("\nHours for each of the paper's runs on this device, without tests or validation:")
+    """Scale one round up to each of the paper's runs, with its validations and its two tests."""
+    if flags.device == "cuda":
+        print("\nHours on this GPU, from the times measured on it:\n")
+    else:
+        print(f"\nHours by arithmetic, if a GPU sustains half of {flags.peak_tflops} TFLOP/s:\n")
+    print("| Task | Sampler | Rounds | Validation | Tests | In all | Validation's share |")
+    print("|" + "---|" * 7)
+
     for name, (rounds, prompt, answer) in PAPER.items():
-        hours = {}
-        for cache in (False, True):
-            cost = in_new_process(Case(prompt, answer, cache, recompute=True), True, flags)["round"]
-            round_seconds = cost.seconds * spg.Settings.prompts / flags.prompts
-            hours[cache] = rounds * round_seconds / 3600
-        print(f"{name}: {hours[False]:.1f} exact, {hours[True]:.1f} with --cache", flush=True)
+        exact = in_new_process(Case(prompt, answer), True, flags)
+        cached = in_new_process(Case(prompt, answer, cache=True), True, flags)
+
+        # Evaluation is an exact rollout of one completion for each problem.
+        a_problem = hours_of(exact["rollout"], flags) / (flags.prompts * spg.Settings.group_size)
+        validations = math.ceil(rounds / spg.Settings.eval_every)
+        validation = validations * VALIDATION_PROBLEMS * a_problem
+        tests = 2 * TEST_PROBLEMS[name] * a_problem
+
+        for sampler, costs in [("exact", exact), ("`--cache`", cached)]:
+            a_round = hours_of(costs["round"], flags) / flags.prompts * spg.Settings.prompts
+            parts = [rounds * a_round, validation, tests]
+            cells = " | ".join(f"{hours:.1f}" for hours in [*parts, sum(parts)])
+            print(f"| {name} | {sampler} | {cells} | {validation / sum(parts):.0%} |", flush=True)
+
+
+def hours_of(cost: Cost, flags: argparse.Namespace) -> float:
+    if flags.device == "cuda":
+        return cost.seconds / 3600
+    return cost.flops_at_8b / (flags.peak_tflops * 1e12 / 2) / 3600
 
 
 def parse_flags(argv: list[str] | None) -> argparse.Namespace:
@@ -431,7 +486,14 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     add_count("--layers", REAL_LAYERS if is_cuda else 4, "the model's")
     add_count("--prompts", 4 if is_cuda else 1, "in the round, with 6 completions each")
     add_count("--repeats", 1, "of each side, taking turns; the median is shown")
-    add_count("--batch-tokens", 8192, "per backward pass; 8192 needs an 80 GB GPU")
+    add_count("--batch-tokens", 0, "per backward pass, in place of what the GPU would get")
+    parser.add_argument(
+        "--gpu",
+        type=int,
+        choices=CARDS,
+        default=DEFAULT_CARD,
+        help="without CUDA, use the batches of a GPU of this many GB [%(default)s]",
+    )
     add_count("--peak-tflops", 989, "the GPU's dense bf16 peak; the default is an H100 SXM's")
     parser.add_argument("--ours-only", action="store_true", help="skip the baseline")
     parser.add_argument("--project", action="store_true", default=is_cuda, help="project the hours")

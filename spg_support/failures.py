@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from spg_support.errors import InputError
-from spg_support.ranks import RANKS
+from spg_support.ranks import IS_ONE_NODE, RANKS
 
 if TYPE_CHECKING:
     from spg import Settings
@@ -27,11 +27,18 @@ def reading(source: str) -> Iterator[None]:
     """Blame `source` for what goes wrong. The Hub, JSON and safetensors each fail in many ways."""
     try:
         yield
-    except (InputError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         reason = f"{source} cannot be loaded: {type(error).__name__}: {error}"
         raise InputError(reason.splitlines()[0]) from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError, which only its allocator's name gives away."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
 
 
 def check_for_nan(confidence: Tensor) -> None:
@@ -52,19 +59,31 @@ def one_line_failures(s: Settings) -> Iterator[None]:
         sys.exit(f"error: {error}")
     except OSError as error:  # A full disk names no file, so we name the folder.
         sys.exit(f"error: {error}; any checkpoint in --out {s.out} is unharmed")
-    except torch.OutOfMemoryError:
-        sizes = f"--batch-tokens {s.batch_tokens} or --rollout-tokens {s.rollout_tokens}"
-        sys.exit(f"error: out of memory; lower {sizes}")
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        sys.exit(f"error: out of memory; {ways_to_save_memory(s)}")
     except KeyboardInterrupt:
         sys.exit(f"\nStopped. To go on: {resume_command(s)}")
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
 
 
+def ways_to_save_memory(s: Settings) -> str:
+    batch_tokens = s.batch_tokens or type(s).batch_tokens
+    rollout_tokens = s.rollout_tokens or type(s).rollout_tokens
+    advice = f"lower --batch-tokens {batch_tokens} or --rollout-tokens {rollout_tokens}"
+    return advice if s.recompute or s.tiny else f"{advice}, or add --recompute"
+
+
 def resume_command(s: Settings) -> str:
-    command = list(sys.orig_argv)
-    if RANKS > 1:  # torchrun has started us as `python -u script ...`
-        command = ["torchrun", f"--nproc-per-node={RANKS}", *command[2:]]
-    if not s.resume and Path(s.out, CHECKPOINT_FILE).exists():
-        command += ["--out", s.out, "--resume"]
-    return shlex.join(command)
+    flags = []
+    if not (s.resume or s.check) and Path(s.out, CHECKPOINT_FILE).exists():
+        flags = ["--out", s.out, "--resume"]
+
+    # torchrun starts us as `python -u script ...`, and does not tell us all of its own flags.
+    if not IS_ONE_NODE:
+        return f"on each node, the same command again {shlex.join(flags)}"
+    if RANKS > 1:
+        return shlex.join(["torchrun", f"--nproc-per-node={RANKS}", *sys.orig_argv[2:], *flags])
+    return shlex.join([*sys.orig_argv, *flags])

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from spg_support.devices import gpu_shortcoming
+from spg_support.ranks import RANKS
 from spg_support.resuming import stored_settings
 from spg_support.settings import dashed
 from spg_support.task import Task
@@ -16,6 +18,8 @@ from spg_support.tiny import TINY_DEFAULTS
 
 if TYPE_CHECKING:
     from spg import Settings
+
+GPU_DEFAULTS = {"batch_tokens": 0, "rollout_tokens": 0}  # so that memory.py chooses them
 
 
 # ---- Which value wins ----
@@ -29,7 +33,8 @@ def parse(
     1. the command line;
     2. on --resume, the checkpoint;
     3. the task's defaults, or with the tiny model its `tiny_defaults` and then TINY_DEFAULTS;
-    4. the field's own default, which is the paper's.
+    4. on a GPU, GPU_DEFAULTS;
+    5. the field's own default, which is the paper's.
 
     `has_model` says that the caller brings a model, so that we need not fall back on the tiny one.
     """
@@ -48,11 +53,15 @@ def parse(
 
 def defaults_for(task: Task, chosen: dict[str, Any], has_model: bool) -> dict[str, Any]:
     names_a_model = bool((task.defaults | chosen).get("model"))
-    has_alternative = has_model or names_a_model or torch.cuda.is_available()
-    is_tiny = chosen.get("tiny", not has_alternative)
+    if "tiny" in chosen:
+        is_tiny = chosen["tiny"]
+    else:
+        is_tiny = not (has_model or names_a_model or is_llada_the_default())
 
     if is_tiny:
         defaults = TINY_DEFAULTS | task.for_tiny().defaults
+    elif torch.cuda.is_available() and not has_model:
+        defaults = GPU_DEFAULTS | task.defaults
     else:
         defaults = dict(task.defaults)
 
@@ -60,6 +69,13 @@ def defaults_for(task: Task, chosen: dict[str, Any], has_model: bool) -> dict[st
     if "denoise_steps" in chosen:
         defaults["eval_steps"] = 0
     return defaults
+
+
+def is_llada_the_default() -> bool:
+    if not torch.cuda.is_available():
+        return False
+    # Ranks must all choose alike. Whoever starts several wants LLaDA, or to hear why it cannot run.
+    return RANKS > 1 or gpu_shortcoming() is None
 
 
 # ---- The parser ----

@@ -4,6 +4,7 @@ The layers are named as in LLaDA's checkpoints, whose own code we never run.
 Shapes: N rows, T tokens, D width, H heads, V vocabulary.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class Block(nn.Module):
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
-        is_real: Tensor,
+        is_real: Tensor | None,
         at: Any,
         cache: BlockCache | dict | None,
     ) -> Tensor:
@@ -51,7 +52,7 @@ class Block(nn.Module):
         return x + self.feed_forward(self.ff_norm(x))
 
     def attend(
-        self, x: Tensor, cos: Tensor, sin: Tensor, is_real: Tensor, cache: BlockCache | None
+        self, x: Tensor, cos: Tensor, sin: Tensor, is_real: Tensor | None, cache: BlockCache | None
     ) -> Tensor:
         N, T, D = x.shape
         q = self.q_proj(x).view(N, T, self.heads, -1)
@@ -65,7 +66,7 @@ class Block(nn.Module):
             k, v = cache.update(self, k, v)
 
         # There is no causal mask. Every token sees every other, except for the padding.
-        is_visible = is_real[:, None, None, :]
+        is_visible = None if is_real is None else is_real[:, None, None, :]
         attended = F.scaled_dot_product_attention(q, k, v, attn_mask=is_visible)
         return attended.transpose(1, 2).reshape(N, T, D)
 
@@ -88,7 +89,12 @@ class Network(nn.Module):
         self.context = config["max_sequence_length"]
         self.theta = config["rope_theta"]
         self.head_width = width // heads
-        self.recompute = False  # Save memory by computing activations again in the backward pass.
+        self.hidden_width = hidden
+
+        # To save memory, the backward pass can compute the activations again, for 38% more work.
+        # With `recompute` on, it does so for batches of more than `recompute_above` tokens.
+        self.recompute = False
+        self.recompute_above = 0
 
         self.wte = nn.Embedding(vocabulary, width)
         self.wpe = nn.Embedding(self.context, width) if learn_positions else None
@@ -109,8 +115,9 @@ class Network(nn.Module):
 
         is_real (N, T) is False on padding.
         """
-        if is_real is None:
-            is_real = torch.ones_like(ids, dtype=torch.bool)
+        # Any attention mask rules out the fastest kernel, so we pass one only when we must.
+        if is_real is not None and not has_padding(is_real):
+            is_real = None
 
         # Positions count from the right, so padding on the left shifts nothing.
         positions = torch.arange(-ids.shape[1], 0, device=ids.device)
@@ -128,14 +135,28 @@ class Network(nn.Module):
             x = x + self.wpe(positions % self.context)
         cos, sin = rotary_angles(positions, self.head_width, self.theta)
 
+        is_too_large = self.recompute and ids.numel() > self.recompute_above
         for block in self.blocks:
             # Nothing attends to the last layer's output, so it is needed only where we predict.
             wanted = at if block is self.blocks[-1] else EVERYWHERE
-            if self.recompute and torch.is_grad_enabled():
+            if is_too_large and torch.is_grad_enabled():
                 x = checkpoint(block, x, cos, sin, is_real, wanted, cache, use_reentrant=False)
             else:
                 x = block(x, cos, sin, is_real, wanted, cache)
         return self.ff_out(self.ln_f(x))
+
+
+def has_padding(is_real: Tensor) -> bool:
+    """Finding out makes us wait for the GPU. A block's steps share one tensor, so we ask once."""
+    if is_real.is_meta:  # It has no values to look at.
+        return True
+    edits = 0 if is_real.is_inference() else is_real._version
+    return any_false(is_real, edits)
+
+
+@lru_cache(maxsize=1)
+def any_false(flags: Tensor, edits: int) -> bool:
+    return not flags.all()
 
 
 def rotary_angles(positions: Tensor, head_width: int, theta: float) -> tuple[Tensor, Tensor]:

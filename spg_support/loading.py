@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from spg_support import devices
+from spg_support.console import say
 from spg_support.errors import InputError, check_fit
 from spg_support.failures import reading
 from spg_support.llada import Network
 
 PREFIX = "model.transformer."  # what a checkpoint puts before the names of our layers
+PLAIN_TEMPLATE = "{{ bos_token }}{{ messages[0]['content'] }}"  # how a base model is prompted
 
 # LLaDA's config can ask for many architectures. This is the one that Network is.
 ARCHITECTURE = {
@@ -37,24 +41,21 @@ def load_llada(
     name: str | Path, device: Any = "cpu", dtype: torch.dtype = torch.float32
 ) -> tuple[Network, Any]:
     """Load a frozen LLaDA and its tokenizer, holding only one copy of the weights."""
-    # This import takes seconds, which the tiny model is spared.
-    from transformers import PreTrainedTokenizerFast
-
     source = f"--model {name}"
     with reading(source):
         # The small files come first: we may refuse the model before 16 GB are downloaded.
         folder = fetch(name, ["*.json", "*.jinja"])
         model = empty_network(folder, source)
-        check_room(model, device, dtype, source)
+        if torch.device(device).type == "cuda":
+            refuse_unfit_gpu(source, needed_gib(model, dtype), device)
+            devices.avoid_cudnn_attention()
 
         fetch(name, ["model*.safetensors"])
         tensors = read_weights(folder, device, dtype)
         check_fit(source, tensors, model.state_dict())
         model.load_state_dict(tensors, assign=True)
         model.requires_grad_(False)
-
-        # AutoTokenizer would stop to ask whether it may run the checkpoint's code.
-        return model, PreTrainedTokenizerFast.from_pretrained(folder)
+        return model, load_tokenizer(folder, source)
 
 
 def fetch(name: str | Path, patterns: list[str]) -> Path:
@@ -75,16 +76,28 @@ def empty_network(folder: Path, source: str) -> Network:
         return Network(config)
 
 
-def check_room(model: Network, device: Any, dtype: torch.dtype, source: str) -> None:
-    if torch.device(device).type != "cuda":
+def check_gpu_for(name: str) -> None:
+    """Refuse a GPU that cannot run this model. At most its config is downloaded to find out."""
+    source = f"--model {name}"
+    if name.startswith("GSAI-ML/LLaDA") and not os.path.isdir(name):  # These all have one size.
+        refuse_unfit_gpu(source, devices.LLADA_NEEDS_GIB)
         return
-    weights = sum(p.numel() for p in model.parameters()) * dtype.itemsize / 2**30
-    needed = weights + 4  # with LoRA, Adam and CUDA
-    free = torch.cuda.mem_get_info(device)[0] / 2**30
-    if free < needed:
-        raise InputError(
-            f"{source} needs over {needed:.0f} GiB, but the GPU has {free:.0f} GiB free; try --tiny"
-        )
+
+    refuse_unfit_gpu(source, 0)  # A GPU without bf16 is unfit for any size.
+    with reading(source):
+        model = empty_network(fetch(name, ["config.json"]), source)
+    refuse_unfit_gpu(source, needed_gib(model, torch.bfloat16))
+
+
+def needed_gib(model: Network, dtype: torch.dtype) -> float:
+    weights = sum(p.numel() for p in model.parameters()) * dtype.itemsize
+    return weights / devices.GIB + 4  # with the adapter, Adam and one completion
+
+
+def refuse_unfit_gpu(source: str, gib: float, device: Any = devices.LOCAL_RANK) -> None:
+    shortcoming = devices.gpu_shortcoming(gib, device)
+    if shortcoming:
+        raise InputError(f"{source} {shortcoming}; try --tiny")
 
 
 def read_weights(folder: Path, device: Any, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -101,3 +114,26 @@ def read_weights(folder: Path, device: Any, dtype: torch.dtype) -> dict[str, Ten
         for name, tensor in safetensors.torch.load_file(folder / shard).items():
             tensors[name.removeprefix(PREFIX)] = tensor.to(device, dtype)
     return tensors
+
+
+def load_tokenizer(folder: Path, source: str) -> Any:
+    """A model's tokenizer, with a template that prompts the model as it was trained."""
+    # The import takes seconds, which the tiny model is spared. AutoTokenizer would stop to ask
+    # whether it may run the checkpoint's code.
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    if not tokenizer.chat_template:
+        say(
+            f"Warning: {source} has no chat template, so prompts are given as plain text. If it is"
+            " an Instruct model, put the original's tokenizer files in its folder."
+        )
+        tokenizer.chat_template = PLAIN_TEMPLATE
+        return tokenizer
+
+    # LLaDA-8B-Base ships Instruct's template, but lacks the tokens that it marks turns with.
+    markers = set(re.findall(r"<\|\w+\|>", str(tokenizer.chat_template)))
+    if markers - tokenizer.get_vocab().keys():
+        say(f"{source} is a base model, without chat tokens, so prompts are given as plain text.")
+        tokenizer.chat_template = PLAIN_TEMPLATE
+    return tokenizer

@@ -6,6 +6,7 @@ Every rank holds the whole model, works on its share of the prompts, and takes t
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,10 @@ from torch import nn
 RANK = int(os.getenv("RANK", "0"))
 RANKS = int(os.getenv("WORLD_SIZE", "1"))
 LOCAL_RANK = int(os.getenv("LOCAL_RANK", "0"))  # which of this machine's GPUs is ours
+IS_ONE_NODE = int(os.getenv("LOCAL_WORLD_SIZE", RANKS)) == RANKS
+
+# How long a rank waits for the others. NCCL's own 10 minutes are less than a slow download.
+PATIENCE = timedelta(hours=6)
 
 
 @contextmanager
@@ -25,7 +30,7 @@ def joined(device: str) -> Iterator[None]:
         yield
         return
 
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=PATIENCE)
     yield
     # We do not get here after a failure, when parting could wait for ever on the other ranks.
     dist.destroy_process_group()

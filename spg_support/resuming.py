@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from spg import Settings
 
 CHANGEABLE_GROUPS = ("run", "memory")
-NOT_STORED = ("out", "resume", "eval_only")  # These belong to a command, and not to its run.
+NOT_STORED = ("out", "resume", "eval_only", "check")  # These belong to a command, not to its run.
 
 # Checkpoints of version 0.1.0 hold no changeable settings, so they get that version's defaults.
 FIRST_DEFAULTS = {"eval_every": 25, "save_every": 10, "batch_tokens": 8192, "rollout_tokens": 16384}

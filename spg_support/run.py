@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 PATIENCE = 5  # rounds of nothing but non-finite updates, after which a run stops
+SILENCE = 10  # rounds with no signal, after which a run says so
 
 
 class Run:
@@ -30,7 +33,8 @@ class Run:
         """Open the folder that --out names. Nothing is written yet."""
         self.folder = Path(s.out)
         self.path = self.folder / CHECKPOINT_FILE
-        self.data = data
+        self.data = limited(data, s.eval_limit)
+        self.adapter_round = 0  # the round whose weights we last wrote to adapter/
         self.summary: dict[str, Any] = {"task": task.name}
         self.tensors: dict[str, Tensor] = {}
 
@@ -84,7 +88,7 @@ class Run:
         self.summary |= report.announce(trainer, self.data, len(problems))
 
         ranks.wait_for_all()  # Every rank has looked into the folder before rank 0 writes there.
-        if not s.resume and not s.eval_only:
+        if not (s.resume or s.eval_only or s.check):
             self.save(trainer)  # From here on, --resume works.
         return problems
 
@@ -98,10 +102,16 @@ class Run:
         if not trainer.settings.eval_only:
             self.summary["before"] = self.state["before"]
             self.summary["best_round"] = self.state["best_round"]
+            self.summary["has_stepped"] = has_stepped(trainer)
         self.summary["after"] = self.test(trainer, self.data.test, "after")
 
         write(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
         say(f"The run's files are in {trainer.settings.out}")
+        if self.summary.get("has_stepped") is False:
+            say(
+                "Warning: this run learnt nothing. It never took a step, since no update had a"
+                " usable gradient. --check shows a group's rewards."
+            )
         return self.summary
 
     def test(self, trainer: Trainer, problems: list[Problem], when: str) -> dict[str, Any]:
@@ -149,6 +159,14 @@ class Run:
             cause = "a non-finite loss or gradient"
             say(f"\nRound {len(rows)}: skipped {skipped} update(s) with {cause}.")
 
+        silent = list(takewhile(lambda row: row["no_signal"] == 1, reversed(rows)))
+        if len(silent) == SILENCE:
+            reward = fmean(row["reward"] for row in silent)
+            say(
+                f"\nWarning: the last {SILENCE} rounds had no signal. In each group all rewards"
+                f" were equal (mean {reward:.2f}), so the task is either mastered or out of reach."
+            )
+
         recently_skipped = sum(row["skipped_updates"] for row in rows[-PATIENCE:])
         if recently_skipped == PATIENCE * s.updates:
             raise InputError(
@@ -165,8 +183,13 @@ class Run:
             for name, value in score.items():
                 if name.endswith(("accuracy", "reward")):
                     latest[f"validation_{name}"] = value
+            if trainer.settings.eval_limit:
+                latest["validation_limit"] = trainer.settings.eval_limit
 
-        if not validation or merit(latest) == max(merit(row) for row in rows):
+        # A resumed run may change --eval-limit, and scores on different sets do not compare.
+        limit = latest.get("validation_limit")
+        rivals = [row for row in rows if row.get("validation_limit") == limit]
+        if not validation or merit(latest) == max(merit(row) for row in rivals):
             self.state["best_round"] = latest["round"]
             for name, weight in trainer.weights.items():
                 self.tensors[f"best/{name}"] = weight.data.to("cpu", copy=True)
@@ -178,7 +201,8 @@ class Run:
         best_round = self.state["best_round"]
         was_validated = "validation_accuracy" in self.state["metrics"][best_round - 1]
         reason = "which did best on validation" if was_validated else "the last"
-        say(f"Keeping the weights of round {best_round}, {reason}.")
+        if has_stepped(trainer):
+            say(f"Keeping the weights of round {best_round}, {reason}.")
 
     # ---- The weights ----
 
@@ -191,9 +215,10 @@ class Run:
             return
 
         lora_config = getattr(trainer.model, "lora", None)
-        if lora_config and self.state["best_round"]:
+        if lora_config and self.state["best_round"] != self.adapter_round:
             best = checkpoint.of_kind(self.tensors, "best")
             save_adapter(self.folder / "adapter", lora_config, best)
+            self.adapter_round = self.state["best_round"]
 
         # Until the first test is over, the weights follow from the settings and need no saving.
         if self.state["before"]:
@@ -214,6 +239,18 @@ class Run:
                 tensor = self.tensors.get(f"{kind}/{name}")
                 if tensor is not None:  # Adam has no state before its first step.
                     trainer.optimizer.state[weight][kind] = tensor.to(weight.device)
+
+
+def limited(data: Splits, limit: int) -> Splits:
+    """The splits with only their first problems for validation and the test; with 0, all."""
+    if not limit:
+        return data
+    return replace(data, validation=data.validation[:limit], test=data.test[:limit])
+
+
+def has_stepped(trainer: Trainer) -> bool:
+    """An optimiser has no state before its first step."""
+    return any(trainer.optimizer.state.values())
 
 
 def merit(row: dict[str, Any]) -> tuple[float, float]:

@@ -23,10 +23,17 @@ def dashed(setting: Field) -> str:
     return "--" + setting.name.replace("_", "-")
 
 
-def with_step_counts(s: Settings) -> Settings:
-    """A copy of the settings in which the numbers of steps stand in place of their 0s."""
+def with_zeros_filled(s: Settings) -> Settings:
+    """A copy of the settings, in which each 0 that stands for "choose for me" is a real number."""
     denoise_steps = s.denoise_steps or s.gen_length // 2
-    return replace(s, denoise_steps=denoise_steps, eval_steps=s.eval_steps or denoise_steps)
+    return replace(
+        s,
+        denoise_steps=denoise_steps,
+        eval_steps=s.eval_steps or denoise_steps,
+        # For LLaDA on a GPU, memory.py has chosen these already. The others get the defaults.
+        batch_tokens=s.batch_tokens or type(s).batch_tokens,
+        rollout_tokens=s.rollout_tokens or type(s).rollout_tokens,
+    )
 
 
 def check_settings(s: Settings) -> None:
@@ -44,10 +51,14 @@ def check_settings(s: Settings) -> None:
         )
     if s.adapter and not Path(s.adapter, WEIGHTS_FILE).is_file():
         raise InputError(f"--adapter {s.adapter} must be a folder that holds {WEIGHTS_FILE}")
-    if not can_write_in(Path(s.out)):
+    if not os.access(nearest_existing(Path(s.out)), os.W_OK | os.X_OK):
         raise InputError(f"--out {s.out or 'runs/'} is not a folder that can be written")
     if s.resume and (s.eval_only or not s.out):
         raise InputError("--resume needs --out, and does not go with --eval-only")
+    if s.check and s.eval_only:
+        raise InputError("--check tries out training, so it does not go with --eval-only")
+    if s.recompute and s.keep_activations:
+        raise InputError("--recompute does not go with --keep-activations")
 
 
 def check_range(setting: Field, value: Any) -> None:
@@ -60,9 +71,9 @@ def check_range(setting: Field, value: Any) -> None:
         raise InputError(f"{dashed(setting)} must be at least {least:g}")
 
 
-def can_write_in(folder: Path) -> bool:
-    """Whether we may write in a folder, or else in the nearest one above it that exists."""
+def nearest_existing(folder: Path) -> Path:
+    """The folder itself if it exists, or else the one above it in which it would be made."""
     nearest = folder.absolute()
     while not os.path.exists(nearest):
         nearest = nearest.parent
-    return os.access(nearest, os.W_OK | os.X_OK)
+    return nearest

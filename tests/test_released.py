@@ -50,9 +50,11 @@ def test_every_command_has_its_flags(command, monkeypatch, capsys):
     assert set(INTERFACE["flags"][command]) <= set(listed)
 
 
-def test_each_setting_keeps_its_group_and_default():
-    now = {f.name: [f.metadata["group"], f.default] for f in dataclasses.fields(spg.Settings)}
-    assert {name: now[name] for name in INTERFACE["settings"]} == INTERFACE["settings"]
+def test_each_setting_keeps_its_group_and_those_that_are_fixed_keep_their_default():
+    now = {f.name: f for f in dataclasses.fields(spg.Settings)}
+    for name, (group, default) in INTERFACE["settings"].items():
+        assert now[name].metadata["group"] == group
+        assert now[name].default == default or group in ("run", "memory")
 
 
 @pytest.mark.parametrize("label", INTERFACE["splits"])
