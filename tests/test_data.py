@@ -5,34 +5,45 @@ import hashlib
 import json
 import random
 import re
+import subprocess
 import sys
 import threading
 from collections import Counter
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import permutations, product
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+import spg
 import tasks
-from tasks import TASKS, InputError, download, loader, read_problems
+from spg_support import downloads
+from spg_support.downloads import download
+from spg_support.errors import InputError
+from spg_support.files import read_problems
+from spg_support.splits import loader
+from tasks import TASKS
 
+# Every valid Sudoku grid, built without the product's solver: rows, then pairs of rows, then grids.
 ROWS = ["".join(row) for row in permutations("1234")]
 BANDS = [a + b for a, b in product(ROWS, ROWS) if len(set(a[:2] + b[:2])) == 4]
-GRIDS = [a + b for a, b in product(BANDS, BANDS) if all(len(set((a + b)[i::4])) == 4 for i in range(4))]
+STACKS = [top + bottom for top, bottom in product(BANDS, BANDS)]
+GRIDS = [grid for grid in STACKS if all(len(set(grid[i::4])) == 4 for i in range(4))]
 
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
     """Use an empty cache, and let no test reach beyond this machine."""
-    real = tasks.urlopen
+    real = downloads.urlopen
 
     def loopback_only(url, **options):
         if not url.startswith("http://127.0.0.1:"):
             pytest.fail(f"tried to download {url}")
         return real(url, **options)
 
-    monkeypatch.setattr(tasks, "urlopen", loopback_only)
+    monkeypatch.setattr(downloads, "urlopen", loopback_only)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -42,10 +53,20 @@ def write(tmp_path):
     def write(content, name="data"):
         if isinstance(content, list):
             content = "".join(json.dumps(row) + "\n" for row in content)
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        if isinstance(content, str):
+            content = content.encode()
+        (tmp_path / name).write_bytes(content)
         return str(tmp_path / name)
 
     return write
+
+
+def test_importing_the_tasks_loads_no_torch():
+    program = "import sys, tasks; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(tasks.__file__).parent, check=True)
+
+
+# ---- Sudoku ----
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +80,18 @@ def grids_of(problems):
 
 def shown(splits):
     """The worked examples, as (puzzle, reasoning, grid)."""
-    return re.findall(r"(\d{16})\n<reasoning>(.*?)</reasoning>\n<answer>\n(\d{16})", splits.preamble, re.S)
+    example = r"(\d{16})\n<reasoning>(.*?)</reasoning>\n<answer>\n(\d{16})"
+    return re.findall(example, splits.preamble, re.S)
 
 
 def test_sudoku_puzzles_have_one_solution(sudoku):
-    having = {(i, digit): {grid for grid in GRIDS if grid[i] == digit} for i in range(16) for digit in "1234"}
+    having = {}
+    for cell, digit in product(range(16), "1234"):
+        having[cell, digit] = {grid for grid in GRIDS if grid[cell] == digit}
+
     for problem in sudoku.train + sudoku.validation + sudoku.test:
-        fitting = set.intersection(*(having[clue] for clue in enumerate(problem["puzzle"]) if clue[1] != "0"))
+        clues = [(cell, digit) for cell, digit in enumerate(problem["puzzle"]) if digit != "0"]
+        fitting = set.intersection(*(having[clue] for clue in clues))
         assert fitting == {problem["solution"]}
     assert len({problem["puzzle"] for problem in sudoku.train}) == len(sudoku.train) > 9500
     assert {problem["puzzle"].count("0") for problem in sudoku.train} == {7, 8, 9, 10}
@@ -73,29 +99,40 @@ def test_sudoku_puzzles_have_one_solution(sudoku):
 
 def test_sudoku_splits_share_no_grid(sudoku):
     train, validation, test = map(grids_of, (sudoku.train, sudoku.validation, sudoku.test))
-    assert (len(train), len(validation), len(test), len(train | validation | test)) == (188, 12, 88, len(GRIDS))
+    assert (len(train), len(validation), len(test)) == (188, 12, 88)
+    assert len(train | validation | test) == len(GRIDS)
     assert len(sudoku.test) == len(sudoku.validation) == 256
     assert {grid for _, _, grid in shown(sudoku)} <= train
 
 
 def test_sudoku_prompt_is_the_same_without_training_and_its_reasoning_is_sound(sudoku):
     alone = TASKS["sudoku"].load("", "", False)
-    assert (alone.preamble, alone.test, alone.train, alone.validation) == (sudoku.preamble, sudoku.test, [], [])
+    assert alone.preamble == sudoku.preamble
+    assert alone.test == sudoku.test
+    assert alone.train == alone.validation == []
     assert len((sudoku.preamble + TASKS["sudoku"].prompt(sudoku.test[0])).encode()) < 3500
     assert len(shown(sudoku)) == 3
     for puzzle, reasoning, grid in shown(sudoku):
-        steps = re.findall(r"Row (\d), column (\d).* hold (\d), (\d), (\d), so it is (\d)", reasoning)
+        steps = re.findall(
+            r"Row (\d), column (\d).* hold (\d), (\d), (\d), so it is (\d)", reasoning
+        )
         assert len(steps) == puzzle.count("0")
         for row, column, *digits in steps:
-            assert sorted(digits) == list("1234") and grid[4 * int(row) + int(column) - 5] == digits[-1]
+            assert sorted(digits) == list("1234")
+            cell = 4 * (int(row) - 1) + int(column) - 1
+            assert grid[cell] == digits[-1]
 
 
 def test_the_papers_test_files_are_kept_out_of_training(shared):
     splits = TASKS["sudoku"].load("", str(shared / "data" / "test_sudoku_split_new.csv"), True)
     used = grids_of(splits.train + splits.validation) | {grid for _, _, grid in shown(splits)}
-    assert len(splits.test) == 256 and not used & grids_of(splits.test) and not splits.notes
+    assert len(splits.test) == 256
+    assert not used & grids_of(splits.test)
+    assert not splits.notes
+
     splits = TASKS["countdown"].load("", str(shared / "data" / "countdown_cd3_test.jsonl"), True)
-    assert len(splits.test) == 256 and not keys(splits.test) & keys(splits.train + splits.validation)
+    assert len(splits.test) == 256
+    assert not keys(splits.test) & keys(splits.train + splits.validation)
 
 
 @pytest.mark.parametrize("count", [229, 288])
@@ -115,6 +152,9 @@ def test_a_sudoku_training_file_loses_its_test_grids(write, sudoku):
     assert not {grid for _, _, grid in shown(splits)} & grids_of(splits.validation)
 
 
+# ---- Countdown ----
+
+
 def keys(problems):
     return {(*sorted(problem["numbers"]), problem["target"]) for problem in problems}
 
@@ -122,44 +162,94 @@ def keys(problems):
 def solve(numbers, target):
     """Search every expression of three numbers, in exact fractions."""
 
-    def join(a, x, b, y):
-        yield from ((a + b, f"({x}+{y})"), (a - b, f"({x}-{y})"), (b - a, f"({y}-{x})"), (a * b, f"({x}*{y})"))
-        yield from ((Fraction(p, q), f"({s}/{t})") for p, q, s, t in ((a, b, x, y), (b, a, y, x)) if q)
+    def join(a, a_text, b):
+        """The value and the text of each way to combine an expression with a number."""
+        yield a + b, f"({a_text}+{b})"
+        yield a - b, f"({a_text}-{b})"
+        yield b - a, f"({b}-{a_text})"
+        yield a * b, f"({a_text}*{b})"
+        if b:
+            yield Fraction(a, b), f"({a_text}/{b})"
+        if a:
+            yield Fraction(b, a), f"({b}/{a_text})"
 
     for a, b, c in permutations(numbers):
-        for value, text in (pair for inner in join(a, a, b, b) for pair in join(*inner, c, c)):
-            if value == target:
-                return text
+        for inner, inner_text in join(a, str(a), b):
+            for value, text in join(inner, inner_text, c):
+                if value == target:
+                    return text
 
 
-@pytest.mark.parametrize(("is_tiny", "largest", "targets"), [(False, 99, range(10, 101)), (True, 9, range(1, 31))])
+@pytest.mark.parametrize(
+    ("is_tiny", "largest", "targets"), [(False, 99, range(10, 101)), (True, 9, range(1, 31))]
+)
 def test_countdown_is_solvable_and_does_not_leak(is_tiny, largest, targets):
     task = TASKS["countdown"].for_tiny() if is_tiny else TASKS["countdown"]
     splits = task.load("", "", True)
     train, validation, test = map(keys, (splits.train, splits.validation, splits.test))
-    assert len(test) == len(validation) == 256 and len(train | validation | test) == len(train) + 512
-    assert {key[-1] for key in train} == set(targets) and {n for key in train for n in key[:3]} == {
-        *range(1, largest + 1)
-    }
+    assert len(test) == len(validation) == 256
+    assert len(train | validation | test) == len(train) + 512
+    assert {key[-1] for key in train} == set(targets)
+    assert {n for key in train for n in key[:3]} == set(range(1, largest + 1))
     for *numbers, target in train | validation | test:
-        assert task.reward({"numbers": numbers, "target": target}, f"<answer>{solve(numbers, target)}</answer>") == 1
+        answer = f"<answer>{solve(numbers, target)}</answer>"
+        assert task.reward({"numbers": numbers, "target": target}, answer) == 1
 
 
-def test_the_tiny_models_prompts_and_teachers(write):
-    rng, sudoku, countdown = random.Random(0), TASKS["sudoku"].for_tiny(), TASKS["countdown"].for_tiny()
+# ---- The tiny model's tasks ----
+
+
+def test_the_tiny_sudoku_prompt_and_teacher():
+    rng = random.Random(0)
+    sudoku = TASKS["sudoku"].for_tiny()
     problem = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
-    assert sudoku.prompt(problem) == problem["puzzle"] and sudoku.load("", "", False).preamble == ""
+    assert sudoku.prompt(problem) == problem["puzzle"]
+    assert sudoku.load("", "", False).preamble == ""
+
     answers = Counter(sudoku.demonstrate(problem, rng) for _ in range(1000))
     assert {answer.replace("4", "1") for answer in answers} == {"<answer>1231311221131321</answer>"}
-    assert len(answers) == 8 and 300 < answers["<answer>1231341221131321</answer>"] < 390  # three blank 4s: 0.7 ** 3
+    # Three blanks should hold a 4, so there are 2**3 answers, and 0.7**3 of them miss all three.
+    assert len(answers) == 8
+    assert 300 < answers["<answer>1231341221131321</answer>"] < 390
+
+
+def test_the_tiny_countdown_prompt_and_teacher():
+    rng = random.Random(0)
+    countdown = TASKS["countdown"].for_tiny()
     problem = {"numbers": [3, 5, 7], "target": 8}
     assert countdown.prompt(problem) == "7 5 3= 8"
-    rewards = Counter(countdown.reward(problem, countdown.demonstrate(problem, rng)) for _ in range(200))
-    assert set(rewards) == {0.1, 1} and 55 < rewards[1] < 105
-    for task in (TASKS["gsm8k"].for_tiny(), TASKS["math"].for_tiny()):
-        splits = task.load("", write([{"question": "50% of {8}?", "answer": 4}]), False)
-        assert task.prompt(splits.test[0]) == "50% of {8}?" and "pipeline" in splits.notes[0]
-        assert task.is_correct(splits.test[0], task.demonstrate(splits.test[0], rng))
+
+    answers = [countdown.demonstrate(problem, rng) for _ in range(200)]
+    rewards = Counter(countdown.reward(problem, answer) for answer in answers)
+    assert set(rewards) == {0.1, 1}
+    assert 55 < rewards[1] < 105
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math"])
+def test_the_tiny_question_prompts_and_teachers(write, name):
+    task = TASKS[name].for_tiny()
+    splits = task.load("", write([{"question": "50% of {8}?", "answer": 4}]), False)
+    problem = splits.test[0]
+    assert task.prompt(problem) == "50% of {8}?"
+    assert "pipeline" in splits.notes[0]
+    assert task.is_correct(problem, task.demonstrate(problem, random.Random(0)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "rounds"),
+    [
+        ("--task gsm8k --tiny", 5),
+        ("--task math --tiny", 5),
+        ("--task math500 --tiny", 5),
+        ("--task math --model x", 1000),
+    ],
+)
+def test_a_pipeline_check_does_not_inherit_lladas_rounds(flags, rounds):
+    _, settings = spg.parse_flags(argv=flags.split())
+    assert settings.rounds == rounds
+
+
+# ---- Splits ----
 
 
 def questions(numbers):
@@ -170,10 +260,14 @@ def questions(numbers):
     ("rows", "tests", "held"), [(1, 5, 0), (2, 5, 1), (9, 50, 4), (100, 7, 7), (100_000, 300, 256)]
 )
 def test_validation_is_held_out_of_training(write, rows, tests, held):
-    train, test = questions(range(rows)), questions(range(-tests, 0))
+    train = questions(range(rows))
+    test = questions(range(-tests, 0))
     splits = TASKS["gsm8k"].load(write(train + test[:1], "train"), write(test), True)
-    assert len(splits.validation) == held and splits.test == test and "left out 1 of" in splits.notes[0]
-    assert sorted(splits.train + splits.validation, key=lambda problem: int(problem["answer"])) == train
+    assert len(splits.validation) == held
+    assert splits.test == test
+    assert "left out 1 of" in splits.notes[0]
+    kept = splits.train + splits.validation
+    assert sorted(kept, key=lambda problem: int(problem["answer"])) == train
 
 
 def test_one_file_for_training_and_testing_is_refused(write):
@@ -184,10 +278,16 @@ def test_one_file_for_training_and_testing_is_refused(write):
 
 def test_a_custom_loader_keeps_nested_values_and_makes_only_what_it_needs(write):
     path = write(gzip.compress(b'{"Tests": ["a", {"B": 1}]}\n'), "data.jsonl.gz")
-    assert loader(pytest.fail, pytest.fail, dict)("absent", path, False).test == [{"tests": ["a", {"B": 1}]}]
+    load = loader(pytest.fail, pytest.fail, dict)
+    assert load("absent", path, False).test == [{"tests": ["a", {"B": 1}]}]
 
 
-CLEAN = [{"question": "Café, 5 €; why?", "answer": "1250"}, {"question": 'Two\n"lines"', "answer": "-3"}]
+# ---- The user's files ----
+
+CLEAN = [
+    {"question": "Café, 5 €; why?", "answer": "1250"},
+    {"question": 'Two\n"lines"', "answer": "-3"},
+]
 CSV = 'question,answer\n"Café, 5 €; why?","1,250"\n"Two\n""lines""",-3\n'
 
 
@@ -203,7 +303,8 @@ def test_messy_files_read_as_clean_ones(write, encoding, newline):
         json.dumps(CLEAN, indent=2, ensure_ascii=False),
         "\n" + "\n\n".join(json.dumps(row, ensure_ascii=False) for row in CLEAN),
     ):
-        assert TASKS["gsm8k"].load("", write(text.replace("\n", newline).encode(encoding)), False).test == CLEAN
+        path = write(text.replace("\n", newline).encode(encoding))
+        assert TASKS["gsm8k"].load("", path, False).test == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -216,7 +317,8 @@ def test_messy_files_read_as_clean_ones(write, encoding, newline):
     ],
 )
 def test_countdown_field_names(write, content):
-    assert TASKS["countdown"].load("", write(content), False).test == [{"numbers": [3, 5, 7], "target": 22}]
+    splits = TASKS["countdown"].load("", write(content), False)
+    assert splits.test == [{"numbers": [3, 5, 7], "target": 22}]
 
 
 @pytest.mark.parametrize(
@@ -240,9 +342,11 @@ def test_countdown_field_names(write, content):
     ],
 )
 def test_bad_files_are_refused_with_file_row_and_cause(write, name, content, message):
+    path = write(content)
     with pytest.raises(InputError, match=message) as caught:
-        TASKS[name].load("", path := write(content), False)
-    assert str(caught.value).startswith(path) and "\n" not in str(caught.value)
+        TASKS[name].load("", path, False)
+    assert str(caught.value).startswith(path)
+    assert "\n" not in str(caught.value)
 
 
 def test_a_missing_file_is_named(tmp_path):
@@ -250,13 +354,15 @@ def test_a_missing_file_is_named(tmp_path):
         read_problems(tmp_path / "absent.csv")
 
 
+# ---- Downloads ----
+
 BODY = b'{"question": "?", "answer": "1"}\n' * 5000
 SHA256 = hashlib.sha256(BODY).hexdigest()
 
 
 @pytest.fixture
 def server():
-    """The address of a server with a good, a cut and a corrupt file, and the list of paths that it was asked for."""
+    """The address of a server with a good, a cut and a corrupt file, and the paths asked of it."""
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -277,7 +383,9 @@ def server():
 def test_a_download_is_cached_and_a_damaged_copy_is_replaced(server, tmp_path):
     address, asked = server
     path = download(f"{address}/good", SHA256, "--eval-data")
-    assert download(f"{address}/good", SHA256, "--eval-data").read_bytes() == BODY and len(asked) == 1
+    assert download(f"{address}/good", SHA256, "--eval-data").read_bytes() == BODY
+    assert len(asked) == 1
+
     path.write_bytes(b"damaged")
     assert download(f"{address}/good", SHA256, "--eval-data").read_bytes() == BODY
     assert list((tmp_path / "cache" / "spg").iterdir()) == [path]
@@ -290,20 +398,27 @@ def test_a_failed_download_leaves_nothing_and_names_the_way_out(server, tmp_path
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("platform", "folder"), [("linux", ".cache"), ("darwin", "Library/Caches"), ("win32", "App")])
+@pytest.mark.parametrize(
+    ("platform", "folder"), [("linux", ".cache"), ("darwin", "Library/Caches"), ("win32", "App")]
+)
 def test_the_cache_follows_the_platform(server, tmp_path, monkeypatch, platform, folder):
     monkeypatch.delenv("XDG_CACHE_HOME")
-    for name, value in (("HOME", tmp_path), ("USERPROFILE", tmp_path), ("LOCALAPPDATA", tmp_path / "App")):
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(tasks, "sys", type(sys)("sys"))
-    tasks.sys.platform = platform
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    monkeypatch.setenv("LOCALAPPDATA", str(tmp_path / "App"))
+    monkeypatch.setattr(downloads, "sys", SimpleNamespace(platform=platform))
     assert download(f"{server[0]}/good", SHA256, "--eval-data").parent == tmp_path / folder / "spg"
 
 
 def test_the_pinned_checksums_are_those_of_the_real_files(shared, monkeypatch):
-    names = {tasks.GSM8K_TRAIN: "gsm8k_train", tasks.GSM8K_TEST: "gsm8k_test", tasks.MATH_TEST: "math500_test"}
-    files = {source: shared / "data" / f"{name}.jsonl" for source, name in names.items()}
-    assert all(hashlib.sha256(path.read_bytes()).hexdigest() == sha256 for (_, sha256), path in files.items())
+    files = {
+        tasks.GSM8K_TRAIN: shared / "data" / "gsm8k_train.jsonl",
+        tasks.GSM8K_TEST: shared / "data" / "gsm8k_test.jsonl",
+        tasks.MATH_TEST: shared / "data" / "math500_test.jsonl",
+    }
+    for (_, sha256), path in files.items():
+        assert hashlib.sha256(path.read_bytes()).hexdigest() == sha256
+
     monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: files[url, sha256])
     splits = TASKS["gsm8k"].load("", "", True)
     assert (len(splits.train), len(splits.validation), len(splits.test)) == (7473 - 256, 256, 1319)
@@ -312,7 +427,8 @@ def test_the_pinned_checksums_are_those_of_the_real_files(shared, monkeypatch):
 
 def test_maths_pinned_training_file_keeps_its_answered_training_rows(write, monkeypatch):
     rows = [("train/1", "1"), ("test/2", "2"), ("train/3", ""), ("train/4", None)]
-    path = write([{"problem": name, "answer": answer, "unique_id": name} for name, answer in rows], "train")
+    published = [{"problem": name, "answer": answer, "unique_id": name} for name, answer in rows]
+    path = write(published, "train")
     monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: path)
     test = write(questions([0]))
     assert TASKS["math"].load("", test, True).train == [{"question": "train/1", "answer": "1"}]

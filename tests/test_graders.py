@@ -9,7 +9,11 @@ from fractions import Fraction
 
 import pytest
 
-from tasks import TASKS, InputError, read_problems
+from spg_support.answers import find_answer, plain
+from spg_support.errors import InputError
+from spg_support.expressions import value_of
+from spg_support.files import read_problems
+from tasks import TASKS
 
 SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}  # 9 blanks
 PROBLEMS = {  # a problem and its answer
@@ -21,7 +25,8 @@ PROBLEMS = {  # a problem and its answer
 
 
 def tagged(answer):
-    return f"<reasoning>\nFirst 2, then 9.\nThat settles it.\n</reasoning>\n<answer>\n{answer}\n</answer>"
+    reasoning = "<reasoning>\nFirst 2, then 9.\nThat settles it.\n</reasoning>"
+    return f"{reasoning}\n<answer>\n{answer}\n</answer>"
 
 
 def reward(name, text):
@@ -32,21 +37,32 @@ def is_right(reference, answer, name="math"):
     return TASKS[name].is_correct({"answer": reference}, tagged(rf"\boxed{{{answer}}}"))
 
 
+# ---- Verdicts ----
+
+
 @pytest.mark.parametrize("file", ["gsm8k", "math", "countdown", "sudoku", "sudoku_spliced", "edge"])
 def test_agreement_with_recorded_verdicts(shared, file):
     rows = read_problems(shared / "reference" / "verdicts" / f"{file}.jsonl")
-    missed = [r for r in rows if TASKS[r["task"]].is_correct(r["problem"], r["completion"]) != r["correct"]]
+    missed = []
+    for row in rows:
+        verdict = TASKS[row["task"]].is_correct(row["problem"], row["completion"])
+        if verdict != row["correct"]:
+            missed.append(row)
     assert len(missed) <= 0.01 * len(rows), missed
 
 
-def test_every_gsm8k_reference_is_correct_and_its_neighbour_is_not(shared):
-    for file in ("gsm8k_train.jsonl", "gsm8k_test.jsonl"):
-        lines = (shared / "data" / file).read_text(encoding="utf-8").strip().split("\n")
-        problems = TASKS["gsm8k"].load("", str(shared / "data" / file), False).test
-        assert len(problems) == len(lines)
-        for reference, written in {(p["answer"], json.loads(s)["answer"].split()[-1]) for p, s in zip(problems, lines)}:
-            assert is_right(reference, written, "gsm8k")
-            assert not is_right(reference, int(written.replace(",", "")) + 1, "gsm8k")
+@pytest.mark.parametrize("file", ["gsm8k_train.jsonl", "gsm8k_test.jsonl"])
+def test_every_gsm8k_reference_is_correct_and_its_neighbour_is_not(shared, file):
+    path = shared / "data" / file
+    lines = path.read_text(encoding="utf-8").strip().split("\n")
+    problems = TASKS["gsm8k"].load("", str(path), False).test
+    assert len(problems) == len(lines)
+
+    references = [problem["answer"] for problem in problems]
+    as_written = [json.loads(line)["answer"].split()[-1] for line in lines]
+    for reference, written in set(zip(references, as_written)):
+        assert is_right(reference, written, "gsm8k")
+        assert not is_right(reference, int(written.replace(",", "")) + 1, "gsm8k")
 
 
 def test_every_math500_reference_is_correct_however_it_is_spelt(shared):
@@ -55,31 +71,70 @@ def test_every_math500_reference_is_correct_however_it_is_spelt(shared):
         for same in (answer, answer.replace(" ", ""), rf"\displaystyle {dressed}."):
             assert is_right(answer, same), same
         assert TASKS["math"].is_correct({"answer": answer}, tagged(f"The answer is ${answer}$."))
-        bumped = re.sub(r"\d", lambda digit: str((int(digit[0]) + 1) % 10), answer, count=1)
-        flipped = answer.replace("-", "+", 1), answer.replace(r"\sqrt", ""), answer.replace("]", ")")
-        for other in {bumped, *flipped, rf"{answer} \text{{ or }} 977", f"x >= {answer}"} - {answer}:
+
+        others = {
+            re.sub(r"\d", lambda digit: str((int(digit[0]) + 1) % 10), answer, count=1),
+            answer.replace("-", "+", 1),
+            answer.replace(r"\sqrt", ""),
+            answer.replace("]", ")"),
+            rf"{answer} \text{{ or }} 977",
+            f"x >= {answer}",
+        }
+        for other in others - {answer}:
             assert not is_right(answer, other), other
 
 
 @pytest.mark.parametrize(
     ("reference", "same", "different"),
     [
-        ("1250", ["1,250", r"\$1{,}250.00", r"1\,250", "1250 dollars", "1.25 thousand"], ["1,25", "1250.5", "-1250"]),
-        ("6", [r"6\,\mathrm{m}", r"6 \text{ cm}^2", "6kg", "n = 6", r"\sqrt{36}"], ["6i", "6 x", "6ab", "6!", "x>6"]),
-        ("6", ["2 + 4 = 6", "**6**"], ["5 or 6", "6 or 7", "5, 6", "5 hours 6 minutes", "at least 6", "6 or more"]),
-        (r"\frac38", ["0.375", "3/8", r"\tfrac{6}{16}", "2^{-3} * 3"], ["0.38", r"\frac83", "0.37500000000000001"]),
+        (
+            "1250",
+            ["1,250", r"\$1{,}250.00", r"1\,250", "1250 dollars", "1.25 thousand"],
+            ["1,25", "1250.5", "-1250"],
+        ),
+        (
+            "6",
+            [r"6\,\mathrm{m}", r"6 \text{ cm}^2", "6kg", "n = 6", r"\sqrt{36}"],
+            ["6i", "6 x", "6ab", "6!", "x>6"],
+        ),
+        (
+            "6",
+            ["2 + 4 = 6", "**6**"],
+            ["5 or 6", "6 or 7", "5, 6", "5 hours 6 minutes", "at least 6", "6 or more"],
+        ),
+        (
+            r"\frac38",
+            ["0.375", "3/8", r"\tfrac{6}{16}", "2^{-3} * 3"],
+            ["0.38", r"\frac83", "0.37500000000000001"],
+        ),
         (r"2\frac{1}{2}", ["2.5", "2 1/2", r"2\frac12"], ["1", "21/2"]),
-        (r"\frac{\sqrt2}{2}", [r"\frac{1}{\sqrt{2}}", "sqrt(2)/2", "√2/2"], ["0.7071", r"\sqrt{2/2}"]),
+        (
+            r"\frac{\sqrt2}{2}",
+            [r"\frac{1}{\sqrt{2}}", "sqrt(2)/2", "√2/2"],
+            ["0.7071", r"\sqrt{2/2}"],
+        ),
         (r"\sqrt[3]{2}", ["2^{1/3}"], [r"3\sqrt2", r"2\sqrt3"]),
         ("x^2+xy-3", ["-3 + yx + x^{2}"], ["x^2+xy+3", "y^2+xy-3", "x^2-3"]),
         ("(x+1)(y+4)", ["(4+y)(x+1)"], ["xy+4x+y+4"]),
         ("9801", ["99^2"], ["100^2-200+1"]),
         ("4-3i", ["-3i + 4"], ["4+3i", "3-4i"]),
         (r"2\pm\sqrt7", [r"2-\sqrt{7}, 2+\sqrt{7}"], [r"2+\sqrt7"]),
-        ("1, 4", [r"\{4,1\}", r"x=4 \text{ or } x=1", "4 and 1"], ["1", "1, 1", "1, 4, 5", "(1, 4)"]),
-        (r"(\frac12, 300)", [r"\left(0.5,300\right)", "(x, y) = (1/2, 300)"], ["(300, 0.5)", "(0.5, 300]"]),
+        (
+            "1, 4",
+            [r"\{4,1\}", r"x=4 \text{ or } x=1", "4 and 1"],
+            ["1", "1, 1", "1, 4, 5", "(1, 4)"],
+        ),
+        (
+            r"(\frac12, 300)",
+            [r"\left(0.5,300\right)", "(x, y) = (1/2, 300)"],
+            ["(300, 0.5)", "(0.5, 300]"],
+        ),
         (r"(-\infty,1)\cup[4,\infty)", [r"[4, +\infty) ∪ (-∞, 1)"], [r"(-\infty,1]\cup[4,\infty)"]),
-        (r"\begin{pmatrix}2\\6\end{pmatrix}", [r"2\begin{bmatrix} 1 \\ 3 \\ \end{bmatrix}"], ["(6, 2)", "(1, 3)"]),
+        (
+            r"\begin{pmatrix}2\\6\end{pmatrix}",
+            [r"2\begin{bmatrix} 1 \\ 3 \\ \end{bmatrix}"],
+            ["(6, 2)", "(1, 3)"],
+        ),
         ("y = 3x - 1", ["y=-1+3x", "3x-1"], ["x = 3x - 1", "y = 3x + 1"]),
         ("x + 2y = 0", ["2y+x=0"], ["0", "x - 2y = 0"]),
         ("31_7", ["31_{7}", "31"], ["31_8", "22"]),
@@ -113,6 +168,62 @@ def test_where_the_answer_is_found(text, verdict):
 
 
 @pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("2×3", "2*3"),
+        (r"\$1{,}250 \text{ each}", "1250"),
+        (r"6\text{ m}", "6"),
+        (r"\textbf{east}", "east"),
+        (r"90^\circ", "90"),
+        ("The answer is **18**.", "18"),
+        ("(12,102)", "(12,102)"),
+        ("2 million", "2*10^6"),
+        ("sqrt(2)", r"\sqrt(2)"),
+        (r"2\frac12", r"(2+\frac{1}{2})"),
+        (r"\begin{pmatrix}1&2\end{pmatrix}", "(1,2)"),
+        (r"\{1,4\}", "1,4"),
+        (r"2\pm1", "2+1, 2-1"),
+        ("Over 3 days she makes 18", "18"),
+        ("17 or maybe 18", "17, 18"),
+        ("at least 18", "at least 18"),
+    ],
+)
+def test_an_answer_is_made_plain(written, expected):
+    assert plain(find_answer(tagged(written))) == expected
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("1 + 2 * 3 - 4", 3),
+        ("8/4/2", 1),
+        ("2^3^2", 512),
+        ("-2^2", -4),
+        ("2^-1*4", 2),
+        ("--+-3", -3),
+        ("2(1+3)[2]", 16),
+        ("0.1 + .2", Fraction(3, 10)),
+        (r"\frac{1}{3}^2", Fraction(1, 9)),
+        (r"\sqrt[4]{16}", 2),
+        ("2^512", 2**512),
+        ("2^513", None),  # 2 takes two bits, so this might pass 1,024
+        ("2^-513", None),
+        ("(-8)^0.5", None),
+        ("1/0", None),
+        ("(1+2]", None),
+        ("1 2", None),
+        ("1+", None),
+        ("", None),
+    ],
+)
+def test_the_value_of_an_expression(expression, value):
+    assert value_of(expression) == value
+
+
+# ---- Rewards ----
+
+
+@pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
         ("gsm8k", tagged("18"), 3),
@@ -127,7 +238,13 @@ def test_where_the_answer_is_found(text, verdict):
         ("math", "1", 0.25),
         ("countdown", tagged("The expression is 7 + 5 x 3 = 22."), 1),
         ("countdown", tagged("3 + 5 + 7 = 22"), 0.1),
-        *[("countdown", tagged(s), 0) for s in ("3*5+7+0", "35-7", "3 5+7", "3**5+7", "3^5+7", "3//5+7", "3.5+7")],
+        ("countdown", tagged("3*5+7+0"), 0),
+        ("countdown", tagged("35-7"), 0),
+        ("countdown", tagged("3 5+7"), 0),
+        ("countdown", tagged("3**5+7"), 0),
+        ("countdown", tagged("3^5+7"), 0),
+        ("countdown", tagged("3//5+7"), 0),
+        ("countdown", tagged("3.5+7"), 0),
         ("sudoku", tagged("1234\n3412\n2143\n4321"), 1),
         ("sudoku", tagged("1134341221434321"), 8 / 9),
         ("sudoku", tagged("2234341221434321"), 0.75),
@@ -143,13 +260,15 @@ def test_each_part_of_each_reward(name, text, expected):
 @pytest.mark.parametrize("name", PROBLEMS)
 @pytest.mark.parametrize("end", ["<|endoftext|>", "<|eot_id|>"])
 def test_text_after_the_end_changes_nothing(name, end):
-    right, wrong = tagged(PROBLEMS[name][1]), "<answer>1"
+    right = tagged(PROBLEMS[name][1])
+    wrong = "<answer>1"
     assert reward(name, right + end + wrong) == reward(name, right)
     assert reward(name, wrong + end + right) == reward(name, wrong)
 
 
 def test_any_valid_grid_solves_a_puzzle_with_several_solutions():
-    problem, text = {"puzzle": "1234000000000000", "solution": SUDOKU["solution"]}, tagged("1234432121433412")
+    problem = {"puzzle": "1234000000000000", "solution": SUDOKU["solution"]}
+    text = tagged("1234432121433412")
     assert TASKS["sudoku"].is_correct(problem, text)
     assert TASKS["sudoku"].figures([problem], [text]) == {"cell_accuracy": 1}
 
@@ -158,14 +277,22 @@ def test_countdown_agrees_with_arithmetic_on_random_trees():
     rng = random.Random(0)
 
     def tree(numbers):
-        """An expression and its value, built together, with only the brackets that it needs."""
+        """An expression with no needless brackets, its value, and how tightly it binds."""
         if len(numbers) == 1:
             return str(numbers[0]), Fraction(numbers[0]), 3
         cut = rng.randrange(1, len(numbers))
-        (left, a, left_level), (right, b, right_level) = tree(numbers[:cut]), tree(numbers[cut:])
-        choices = [("+", a + b, 1), ("-", a - b, 1), ("*", a * b, 2)] + ([("/", a / b, 2)] if b else [])
+        left, a, left_level = tree(numbers[:cut])
+        right, b, right_level = tree(numbers[cut:])
+
+        choices = [("+", a + b, 1), ("-", a - b, 1), ("*", a * b, 2)]
+        if b:
+            choices.append(("/", a / b, 2))
         sign, value, level = rng.choice(choices)
-        left, right = f"({left})" if left_level < level else left, f"({right})" if right_level <= level else right
+
+        if left_level < level:
+            left = f"({left})"
+        if right_level <= level:
+            right = f"({right})"
         return left + rng.choice([sign, f" {sign} "]) + right, value, level
 
     for _ in range(1000):
@@ -175,8 +302,24 @@ def test_countdown_agrees_with_arithmetic_on_random_trees():
         assert paid == (1 if value.denominator == 1 else 0.1), text
 
 
-HOSTILE = ["9**9**9", "9^9^9^9", "(9^{300})^{300}", "9" * 20_000, "(" * 5000 + "1" + ")" * 5000, "{" * 5000, "1/0"]
-HOSTILE += ["<answer>" * 5000, r"\boxed{" * 5000, r"\frac" * 99, "-" * 499, " " * 50_000, "(-8)^{0.5}", "\ud800\0²٣"]
+# ---- Model text is data ----
+
+HOSTILE = [
+    "9**9**9",
+    "9^9^9^9",
+    "(9^{300})^{300}",
+    "9" * 20_000,
+    "(" * 5000 + "1" + ")" * 5000,
+    "{" * 5000,
+    "1/0",
+    "<answer>" * 5000,
+    r"\boxed{" * 5000,
+    r"\frac" * 99,
+    "-" * 499,
+    " " * 50_000,
+    "(-8)^{0.5}",
+    "\ud800\0²٣",
+]
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -195,19 +338,29 @@ def test_model_text_is_never_run(tmp_path):
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_a_right_answer_outranks_every_wrong_one(name):
-    rng, (problem, answer) = random.Random(0), PROBLEMS[name]
-    debris = [*"1234+-*/^(){}[],.= \n$²", r"\frac", r"\sqrt", r"\pm", r"\boxed{", "<answer>", "</answer>", " or ", ""]
+    rng = random.Random(0)
+    task = TASKS[name]
+    problem, answer = PROBLEMS[name]
+    debris = list("1234+-*/^(){}[],.= \n$²")
+    debris += [r"\frac", r"\sqrt", r"\pm", r"\boxed{", "<answer>", "</answer>", " or ", ""]
+
+    # Damage a right answer in up to four places near its end.
     paid = {True: [], False: []}
     for _ in range(1500):
         text = rng.choice([tagged(answer), rf"\boxed{{{answer}}}"])
         for _ in range(rng.randrange(5)):
             at = rng.randrange(max(0, len(text) - 40), len(text) + 1)
             text = text[:at] + rng.choice(debris) + text[at + rng.randrange(2) :]
-        paid[TASKS[name].is_correct(problem, text)].append(TASKS[name].checked_reward(problem, text))
+        paid[task.is_correct(problem, text)].append(task.checked_reward(problem, text))
     assert min(paid[True]) > max(paid[False]) >= min(paid[False]) >= 0
 
 
-@pytest.mark.parametrize("broken", [lambda p, t: math.nan, lambda p, t: None, lambda p, t: "1", lambda p, t: 1 / 0])
+# ---- Checking and scoring ----
+
+
+@pytest.mark.parametrize(
+    "broken", [lambda p, t: math.nan, lambda p, t: None, lambda p, t: "1", lambda p, t: 1 / 0]
+)
 def test_a_broken_reward_names_the_problem(broken):
     with pytest.raises(InputError, match="two.*lines") as caught:
         replace(TASKS["math"], reward=broken).checked_reward({"question": "two\nlines"}, "")
@@ -217,6 +370,7 @@ def test_a_broken_reward_names_the_problem(broken):
 def test_score():
     texts = [tagged(SUDOKU["solution"])] * 8 + [tagged("1134341221434321"), "no grid"]
     score = TASKS["sudoku"].score([SUDOKU] * 10, texts, [True] * 8 + [False] * 2)
-    for p in score.pop("interval"):  # Wilson's ends are the rates from which the result lies 1.96 deviations away
+    # Wilson's ends are the rates from which the result lies 1.96 deviations away.
+    for p in score.pop("interval"):
         assert abs(0.8 - p) / math.sqrt(p * (1 - p) / 10) == pytest.approx(1.96)
     assert score == {"accuracy": 0.8, "n": 10, "cell_accuracy": 80 / 90}
