@@ -1,321 +1,977 @@
 """SPG's claims, checked on a masked diffusion model so small that every sum can be written out.
 
-Read it beside spg.py: the sections follow the same order. Nothing here needs a network or a GPU.
-As in the paper, n is the number of tokens. spg.py's bounds are per token, so they are multiplied by n here.
+Each test puts a question to spg.py, and compares the answer with an enumeration or a calculation
+by hand. Read the two files side by side: their sections come in the same order. To run this one,
+which needs no network and no GPU:
+
+    pytest test_spg.py
+
+As in the paper, n is the number of tokens of a completion. A batch holds N completions, and each
+is masked in m copies. Equation numbers are those of arXiv 2510.09541v3.
 """
 
 import math
 from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations, permutations, product
+from math import log
 from random import Random
+from statistics import fmean
 
 import pytest
 import torch
 from pytest import approx
 
 import spg
-from tasks import Task
+from tasks import Splits, Task
 
-# ---- The toy, and its exact quantities ----
+# ---- The toy, and its exact quantities. Nothing in this section calls spg.py. ----
 
-EOS, MASK = 2, 3  # the other tokens are 0 and 1
+# The toy has four tokens: the digits 0 and 1, and these two.
+EOS = 2
+MASK = 3
 PROMPT = [0]
 
 
 class Toy(torch.nn.Module):
-    """The most general denoiser of n tokens: a table with its own logits for every partly masked completion."""
+    """The most general denoiser of n tokens: a table of logits for each partly masked completion.
 
-    mask_id, eos_id, context = MASK, EOS, 1000
+    It ignores the prompt, never predicts MASK, and predicts EOS only if it `may_end`.
+    """
+
+    mask_id = MASK
+    eos_id = EOS
+    context = 1000
 
     def __init__(self, n, seed=0, may_end=False):
         super().__init__()
         self.n = n
-        self.table = torch.nn.Parameter(1.5 * torch.randn(4**n, n, 4, generator=torch.Generator().manual_seed(seed)))
-        self.never = torch.tensor([0, 0, 0 if may_end else -1e9, -1e9])
+        generator = torch.Generator().manual_seed(seed)
+        self.table = torch.nn.Parameter(1.5 * torch.randn(4**n, n, 4, generator=generator))
+        self.bias = torch.tensor([0, 0, 0 if may_end else -1e9, -1e9])
+        self.inputs = []  # the ids of each forward pass, for the tests to look at
+
+    def row(self, state):
+        """A partly masked completion, read as a number in base 4, is its row of the table."""
+        return (torch.as_tensor(state) * 4 ** torch.arange(self.n)).sum(-1)
+
+    def logits(self, state):
+        return self.table[self.row(state)] + self.bias
 
     def forward(self, ids, is_real=None, at=...):
-        state = (ids[:, -self.n :] * 4 ** torch.arange(self.n)).sum(-1)
+        self.inputs.append(ids.clone())
         for_prompt = torch.zeros(len(ids), ids.shape[1] - self.n, 4)
-        return torch.cat([for_prompt, self.table[state] + self.never], 1)[at]
+        for_completion = self.logits(ids[:, -self.n :])
+        return torch.cat([for_prompt, for_completion], dim=1)[at]
 
     def probabilities(self, state):
-        return self(torch.tensor([state]))[0].double().softmax(-1)  # (n, V)
+        """Every token's probability at every position. -> (n, 4)"""
+        return self.logits(state).detach().double().softmax(-1)
 
     def p(self, x, masked):
-        """Each true token's probability when the positions in `masked` are hidden. -> (n,)"""
-        return self.probabilities([MASK if i in masked else token for i, token in enumerate(x)])[range(self.n), x]
+        """The probability of each token of x, when the positions in `masked` are hidden. -> (n,)"""
+        state = [MASK if i in masked else x[i] for i in range(self.n)]
+        return self.probabilities(state)[range(self.n), x]
+
+    def teach(self, state, position, chances):
+        """Set the probabilities of 0, 1 and EOS at one position of one state."""
+        self.table.data[self.row(state), position, :MASK] = torch.tensor(chances).log()
+
+
+def digit_strings(n):
+    return [list(x) for x in product((0, 1), repeat=n)]
 
 
 def exact_log_likelihood(model, x):
-    """Reveal one token at a time, in a random order. The likelihood is the mean over all n! orders."""
-    n = len(x)
-    chances = [math.prod(model.p(x, order[k:])[order[k]] for k in range(n)) for order in permutations(range(n))]
-    return torch.stack(chances).mean().log()
+    """Reveal one token at a time, in a random order. pi(x) is the mean over all n! orders."""
+    chances = []
+    for order in permutations(range(len(x))):
+        chance = 1.0
+        for step, position in enumerate(order):
+            still_masked = order[step:]
+            chance *= model.p(x, still_masked)[position].item()
+        chances.append(chance)
+    return log(fmean(chances))
+
+
+def mask_law(n):
+    """Each mask's chance: draw a count k from 1 to n, then one of the C(n, k) sets of that size."""
+    law = {}
+    for is_masked in product((False, True), repeat=n):
+        k = sum(is_masked)
+        if k > 0:
+            law[is_masked] = 1 / (n * math.comb(n, k))
+    return law
 
 
 def exact_mean(model, x, f):
-    """E[ w M_i f(p_i) ] for each token i. A set of k masks has chance 1 / (n C(n, k)) and weight w = n / k."""
-    n, total = len(x), 0
-    for k in range(1, n + 1):
-        for masked in combinations(range(n), k):
-            is_masked = torch.tensor([i in masked for i in range(n)])
-            total = total + is_masked * f(model.p(x, masked)) / (k * math.comb(n, k))
+    """E[ w M_i f(p_i) ] for each token i, where w = 1 / (the share masked). -> (n,)"""
+    n = len(x)
+    total = 0
+    for is_masked, chance in mask_law(n).items():
+        masked = [i for i in range(n) if is_masked[i]]
+        w = n / len(masked)
+        total += chance * w * torch.tensor(is_masked) * f(model.p(x, masked))
     return total
 
 
 def exact_elbo(model, x):
-    return exact_mean(model, x, torch.log).sum()
+    """Eq. 2: sum_i E[ w M_i log p_i ]."""
+    return exact_mean(model, x, torch.log).sum().item()
 
 
 def exact_eubo(model, x, beta):
-    return exact_mean(model, x, lambda p: p**beta).log().sum() / beta
+    """Eq. 7: (1 / beta) sum_i log E[ w M_i p_i^beta ]."""
+    means = exact_mean(model, x, lambda p: p**beta)
+    return means.log().sum().item() / beta
 
 
-def scored_copies(model, x, m, masker=spg.random_masks):
-    """What spg.py makes of m masked copies of x: logp, is_masked, is_valid."""
-    settings = spg.Settings(copies=m, gen_length=model.n, block_length=model.n, light_masking=0)
-    return spg.masked_logp(model, [spg.Completion(PROMPT, x, 1.0, 0)], spg.Update(settings, 1, 0, len(x), 1), masker)
-
-
-def assert_drawn_from(counts, law):
+def assert_drawn_from(draws, law):
     """Every outcome's count must lie within 4.5 standard deviations of what the law expects."""
-    total = sum(counts.values())
-    assert sum(law.values()) == approx(1) and set(counts) <= set(law)
-    for outcome, p in law.items():
-        assert abs(counts[outcome] - total * p) <= 4.5 * math.sqrt(total * p * (1 - p)) + 1, outcome
+    counts = Counter(tuple(draw) for draw in draws)
+    assert sum(law.values()) == approx(1)
+    assert set(counts) <= set(law)
+
+    for outcome, chance in law.items():
+        expected = len(draws) * chance
+        deviation = math.sqrt(expected * (1 - chance))
+        assert abs(counts[outcome] - expected) <= 4.5 * deviation + 1, outcome
 
 
 def test_the_toy_is_a_distribution():
     model = Toy(3)
-    assert sum(exact_log_likelihood(model, list(x)).exp().item() for x in product((0, 1), repeat=3)) == approx(1)
+    chances = [math.exp(exact_log_likelihood(model, x)) for x in digit_strings(3)]
+    assert sum(chances) == approx(1)
 
 
 # ---- The maskers ----
 
 
+def test_random_masker_law():
+    masks = spg.random_masks(Random(0), length=4, m=20_000, block_length=2, light=0.15)
+    assert_drawn_from(masks, mask_law(4))
+
+
 def test_block_masker_law():
-    """Five tokens in blocks of 2, 2 and 1: a uniform block, a uniform count, a uniform subset, light masks before."""
-    light, law = 0.15, Counter()
+    """Five tokens, in blocks of 2, 2 and 1. Each block is the chosen one a third of the time."""
+    light = 0.15
+    law = Counter()
     for start, size in [(0, 2), (2, 2), (4, 1)]:
-        for earlier, chosen in product(product((False, True), repeat=start), product((False, True), repeat=size)):
-            if any(chosen):
-                p_earlier = math.prod(light if is_masked else 1 - light for is_masked in earlier)
-                mask = earlier + chosen + (True,) * (5 - start - size)
-                law[mask] += 1 / 3 * 1 / size * 1 / math.comb(size, sum(chosen)) * p_earlier
+        # Earlier blocks are masked lightly, the chosen one at random, and later ones in full.
+        later = (True,) * (5 - start - size)
+        for earlier in product((False, True), repeat=start):
+            k = sum(earlier)
+            earlier_chance = light**k * (1 - light) ** (start - k)
+            for chosen, chosen_chance in mask_law(size).items():
+                law[earlier + chosen + later] += earlier_chance * chosen_chance / 3
+
+    # The law holds for each of the two copies alone.
     rng = Random(0)
-    for copy in zip(*(spg.block_masks(rng, 5, 2, 2, light) for _ in range(20_000))):
-        assert_drawn_from(Counter(map(tuple, copy)), law)
+    pairs = [spg.block_masks(rng, 5, m=2, block_length=2, light=light) for _ in range(20_000)]
+    assert_drawn_from([first for first, _ in pairs], law)
+    assert_drawn_from([second for _, second in pairs], law)
 
 
 def test_copies_get_different_blocks_while_there_are_enough():
     for seed in range(50):
-        masks = spg.block_masks(Random(seed), 12, 6, 4, 0)
-        assert sorted(mask.index(True) // 4 for mask in masks) == [0, 0, 1, 1, 2, 2]
+        masks = spg.block_masks(Random(seed), length=12, m=6, block_length=4, light=0)
+
+        # With no light masking, a copy's first mask lies in its chosen block.
+        blocks = [is_masked.index(True) // 4 for is_masked in masks]
+        assert sorted(blocks[:3]) == [0, 1, 2]
+        assert sorted(blocks[3:]) == [0, 1, 2]
 
 
-def test_random_masker_law():
-    law = {mask: 1 / 4 / math.comb(4, sum(mask)) for mask in product((False, True), repeat=4) if any(mask)}
-    assert_drawn_from(Counter(map(tuple, spg.random_masks(Random(0), 4, 20_000, 2, 0.15))), law)
+# ---- The bounds. spg.py gives them per token, so they are multiplied by n here. ----
 
 
-def test_the_prompt_is_masked_lightly_and_all_after_eos_is_hidden_but_neither_is_scored():
-    model, seen = Toy(4, may_end=True), []
-    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    update = spg.Update(spg.Settings(copies=200, gen_length=4, block_length=2), 1, 0, 2, 1)
-    logp, _, is_valid = spg.masked_logp(model, [spg.Completion([0] * 100, [1, EOS], 1.0, 0)], update, spg.block_masks)
-    assert (seen[0][:, :100] == MASK).float().mean() == approx(0.15, abs=0.01)
-    assert (seen[0][:, -2:] == MASK).all()
-    assert is_valid.tolist() == [[True, True, False, False]] and logp.shape == (200, 1, 4)
+def all_masks(n):
+    """Every mask, repeated in proportion to its chance. A mean over these copies is exactly E.
+
+    For n = 2 they are   # .   . #   # #   # #
+    """
+    m = n * math.lcm(*[math.comb(n, k) for k in range(1, n + 1)])
+    masks = []
+    for is_masked, chance in mask_law(n).items():
+        masks += [list(is_masked)] * round(m * chance)
+    return masks
 
 
-# ---- The bounds ----
+def first_update(batch, settings):
+    """What a loss is told about an update that holds just this batch."""
+    tokens = sum(len(completion.tokens) for completion in batch)
+    return spg.Update(settings, 1, 0, total_tokens=tokens, total_completions=len(batch))
+
+
+def scored_copies(model, xs, masks):
+    """Have spg.py score each x under the given masks. -> logp, is_masked, is_valid"""
+    batch = [spg.Completion(PROMPT, x, advantage=1.0, index=j) for j, x in enumerate(xs)]
+    settings = spg.Settings(copies=len(masks), gen_length=model.n, light_masking=0)
+    return spg.masked_logp(model, batch, first_update(batch, settings), lambda *_: masks)
+
+
+def spg_elbo(model, x):
+    """spg.py's ELBO of x, with no sampling error."""
+    n = len(x)
+    copies = scored_copies(model, [x], all_masks(n))
+    return n * spg.elbo(*copies).item()
+
+
+def spg_eubo(model, x, beta):
+    """spg.py's EUBO of x, with no sampling error."""
+    n = len(x)
+    copies = scored_copies(model, [x], all_masks(n))
+    return n * spg.eubo(*copies, beta).item()
+
+
+def two_token_toy(easy):
+    """A model that writes [0, 0] well in one order and badly in the other.
+
+    the chance of 0    other token masked    other token shown
+    first token        1 - easy              easy
+    second token       easy                  1 - easy
+    """
+    hard = 1 - easy
+    model = Toy(2)
+    model.teach([MASK, MASK], position=0, chances=[hard, easy, 0])
+    model.teach([MASK, 0], position=0, chances=[easy, hard, 0])
+    model.teach([MASK, MASK], position=1, chances=[easy, hard, 0])
+    model.teach([0, MASK], position=1, chances=[hard, easy, 0])
+    return model
 
 
 def test_worked_example():
-    """Token 0 is easy once token 1 is shown (0.9, else 0.1). Token 1 is the other way round."""
-    model, x = Toy(2), [0, 0]
-    with torch.no_grad():
-        for state, i, p in [((MASK, 0), 0, 0.9), ((MASK, MASK), 0, 0.1), ((0, MASK), 1, 0.1), ((MASK, MASK), 1, 0.9)]:
-            model.table[state[0] + 4 * state[1], i, :2] = torch.tensor([p, 1 - p]).log()
-    assert exact_log_likelihood(model, x).item() == approx(math.log((0.1 * 0.1 + 0.9 * 0.9) / 2))
-    # These four copies are the random masker's law in exact proportion, so spg.py's estimates are exact too.
-    copies = scored_copies(model, x, 4, lambda *_: [[True, False], [False, True], [True, True], [True, True]])
-    assert 2 * spg.elbo(*copies).item() == approx(-2.4079, abs=1e-4)
-    for beta, expected in [(1, -1.3863), (1.5, -1.0864), (2, -0.8916)]:
-        assert 2 * spg.eubo(*copies, beta).item() == approx(expected, abs=1e-4)
+    model = two_token_toy(easy=0.9)
+    x = [0, 0]
+
+    # One order gives 0.1 * 0.1 and the other 0.9 * 0.9, so pi = 0.41.
+    assert exact_log_likelihood(model, x) == approx(log(0.41))
+    assert spg_elbo(model, x) == approx(log(0.1) + log(0.9))
+
+    # The EUBO grows with beta, and here it meets log pi at beta = n.
+    assert spg_eubo(model, x, beta=1) == approx(log(0.25))
+    assert spg_eubo(model, x, beta=1.5) == approx(-1.0864, abs=1e-4)
+    assert spg_eubo(model, x, beta=2) == approx(log(0.41))
 
 
 def test_lowering_the_elbo_can_raise_the_likelihood_and_lowering_the_eubo_does_not():
-    """The paper's motive. As above, but one weight sets p = 0.9 and 1 - p: the ELBO falls as p goes to 1."""
-    theta = torch.tensor(math.log(9), requires_grad=True)
-    easy, hard, zero = theta.sigmoid().log(), (-theta).sigmoid().log(), torch.tensor(0.0)
-    logp = torch.stack([easy, zero, zero, hard, hard, easy, hard, easy]).view(4, 1, 2)
-    is_masked = torch.tensor([[True, False], [False, True], [True, True], [True, True]])[:, None]
-    is_valid, likelihood = torch.ones(1, 2, dtype=torch.bool), ((2 * easy).exp() + (2 * hard).exp()) / 2
+    """The paper's motive: a model can obey a penalty on its ELBO by widening the gap."""
+    x = [0, 0]
+    model = two_token_toy(easy=0.9)
 
-    def slope(value):
-        return torch.autograd.grad(value.sum(), theta, retain_graph=True)[0]
+    lopsided = two_token_toy(easy=0.99)
+    assert spg_elbo(lopsided, x) < spg_elbo(model, x)
+    assert exact_log_likelihood(lopsided, x) > exact_log_likelihood(model, x)
 
-    assert slope(spg.elbo(logp, is_masked, is_valid)) < 0 < slope(likelihood)
-    assert slope(spg.eubo(logp, is_masked, is_valid, 1.5)) > 0
+    even = two_token_toy(easy=0.8)
+    assert spg_eubo(even, x, beta=1.5) < spg_eubo(model, x, beta=1.5)
+    assert exact_log_likelihood(even, x) < exact_log_likelihood(model, x)
+
+
+@pytest.mark.parametrize("n", [2, 3, 4])
+def test_the_bounds_are_equations_2_and_7(n):
+    model = Toy(n)
+    for x in digit_strings(n):
+        assert spg_elbo(model, x) == approx(exact_elbo(model, x), abs=1e-5)
+        assert spg_eubo(model, x, 1.5) == approx(exact_eubo(model, x, 1.5), abs=1e-5)
 
 
 @pytest.mark.parametrize("n", [2, 3, 4])
 def test_the_sandwich_holds_when_beta_is_at_least_n(n):
     for seed in range(15):
-        model, x = Toy(n, seed), Random(seed).choices((0, 1), k=n)
-        for beta in (n, 2 * n):
-            assert exact_elbo(model, x) <= exact_log_likelihood(model, x) <= exact_eubo(model, x, beta)
+        model = Toy(n, seed)
+        x = Random(seed).choices((0, 1), k=n)
+        log_pi = exact_log_likelihood(model, x)
+        assert spg_elbo(model, x) <= log_pi
+        assert log_pi <= spg_eubo(model, x, beta=n) <= spg_eubo(model, x, beta=2 * n)
 
 
 def test_below_that_the_eubo_is_often_no_bound():
-    """Theorem 1 then needs its constant. Training is unaffected, since a constant has no gradient."""
-    models = [Toy(2, seed) for seed in range(200)]
-    below = [sum(exact_eubo(m, [0, 1], beta) < exact_log_likelihood(m, [0, 1]) for m in models) for beta in (1, 1.5, 2)]
-    assert below[0] > below[1] > 20 and below[2] == 0
+    """Theorem 1 then needs its constant. Training is unaffected: a constant has no gradient."""
+    x = [0, 1]
+    failures = Counter()
+    for seed in range(200):
+        model = Toy(2, seed)
+        for beta in (1, 1.5, 2):
+            if spg_eubo(model, x, beta) < exact_log_likelihood(model, x):
+                failures[beta] += 1
+
+    assert failures[1] > failures[1.5] > 20
+    assert failures[2] == 0
+
+
+def randomly_masked(model, x, m, repeats):
+    """Score m random copies of x, many times over, as one batch. -> logp, is_masked, is_valid"""
+    batch = [spg.Completion(PROMPT, x, advantage=1.0, index=j) for j in range(repeats)]
+    settings = spg.Settings(copies=m, gen_length=model.n, light_masking=0)
+    return spg.masked_logp(model, batch, first_update(batch, settings), spg.random_masks)
+
+
+def standard_error(estimates):
+    return estimates.std() / math.sqrt(len(estimates))
 
 
 def test_the_random_mask_elbo_is_unbiased():
-    model, x = Toy(4), [0, 1, 1, 0]
-    logp, is_masked, is_valid = scored_copies(model, x, 20_000)
-    single = 4 * spg.elbo(logp.transpose(0, 1), is_masked.transpose(0, 1), is_valid)  # each copy alone
-    assert abs(single.mean() - exact_elbo(model, x)) < 4 * single.std() / math.sqrt(len(single))
+    model = Toy(4)
+    x = [0, 1, 1, 0]
+    estimates = 4 * spg.elbo(*randomly_masked(model, x, m=1, repeats=20_000))
+    assert abs(estimates.mean() - exact_elbo(model, x)) < 4 * standard_error(estimates)
 
 
 def test_the_eubo_estimate_converges_but_is_biased_low():
-    model, x, beta = Toy(3), [0, 1, 1], 1.5
-    logp, is_masked, is_valid = scored_copies(model, x, 48_000)
-    exact = exact_eubo(model, x, beta).item()
-    assert 3 * spg.eubo(logp, is_masked, is_valid, beta).item() == approx(exact, abs=0.02)
-    by_eights = 3 * spg.eubo(logp.reshape(8, -1, 3), is_masked.reshape(8, -1, 3), is_valid, beta)
-    assert by_eights.mean() < exact - 4 * by_eights.std() / math.sqrt(len(by_eights))
+    """The log of a noisy mean is on average below the log of the true mean."""
+    model = Toy(3)
+    x = [0, 1, 1]
+    exact = exact_eubo(model, x, beta=1.5)
+
+    from_many = 3 * spg.eubo(*randomly_masked(model, x, m=48_000, repeats=1), beta=1.5)
+    assert from_many.item() == approx(exact, abs=0.02)
+
+    from_few = 3 * spg.eubo(*randomly_masked(model, x, m=8, repeats=6000), beta=1.5)
+    assert from_few.mean() < exact - 4 * standard_error(from_few)
+
+
+def copies_by_hand():
+    """Two copies of two completions, with 4 and 2 valid tokens. -> logp, is_masked, is_valid"""
+    p = [
+        # the long completion    the short one, and two places after its EOS
+        [[0.9, 0.5, 0.9, 0.9], [0.3, 0.9, 0.9, 0.9]],  # first copy
+        [[0.9, 0.2, 0.4, 0.8], [0.6, 0.1, 0.9, 0.9]],  # second copy
+    ]
+    is_masked = [
+        [[0, 1, 0, 0], [1, 0, 1, 1]],
+        [[0, 1, 1, 1], [1, 1, 1, 1]],
+    ]
+    is_valid = [[1, 1, 1, 1], [1, 1, 0, 0]]
+
+    # No 0.9 may count: each is a token that is shown, or that comes after EOS.
+    return torch.tensor(p).log(), torch.tensor(is_masked).bool(), torch.tensor(is_valid).bool()
+
+
+# The ELBO is a mean over each copy's masked tokens, and then over the copies.
+LONG_ELBO = (log(0.5) + log(0.2 * 0.4 * 0.8) / 3) / 2
+SHORT_ELBO = (log(0.3) + log(0.6 * 0.1) / 2) / 2
+
+# The EUBO at beta = 2 is a mean over the tokens that some copy masks. Each one's term is
+# (1 / 2) log of the mean of w p^2 over both copies, where w = valid tokens / masked ones.
+LONG_EUBO = fmean(
+    [
+        log((4 * 0.5**2 + 4 / 3 * 0.2**2) / 2) / 2,
+        log((0 + 4 / 3 * 0.4**2) / 2) / 2,
+        log((0 + 4 / 3 * 0.8**2) / 2) / 2,
+    ]
+)
+SHORT_EUBO = fmean(
+    [
+        log((2 * 0.3**2 + 1 * 0.6**2) / 2) / 2,
+        log((0 + 1 * 0.1**2) / 2) / 2,
+    ]
+)
+
+
+def test_the_bounds_of_two_copies_by_hand():
+    copies = copies_by_hand()
+    assert spg.elbo(*copies).tolist() == approx([LONG_ELBO, SHORT_ELBO])
+    assert spg.eubo(*copies, beta=2).tolist() == approx([LONG_EUBO, SHORT_EUBO])
+
+
+@pytest.mark.parametrize("hopeless", [-65.0, -1e4])
+def test_hopeless_tokens_and_an_immediate_eos_give_finite_gradients(hopeless):
+    """In float32, p^1.5 has almost no digits left at the first log p, and is 0 at the second."""
+    logp = torch.full((2, 2, 3), hopeless, requires_grad=True)
+    is_masked = torch.ones(2, 2, 3, dtype=torch.bool)
+    is_valid = torch.tensor([[True, True, True], [True, False, False]])
+    spg.eubo(logp, is_masked, is_valid, beta=1.5).sum().backward()
+
+    # A completion's gradient is shared evenly between its valid tokens and the two equal copies.
+    expected = torch.tensor([[1 / 6, 1 / 6, 1 / 6], [1 / 2, 0, 0]])
+    assert logp.grad == approx(expected.expand(2, 2, 3), rel=1e-3)
+
+
+# ---- Advantages and the loss ----
+
+
+def test_advantages_compare_within_a_group_and_keep_their_scale():
+    rewards = torch.tensor([[0.0, 0.0, 3.0], [10.0, 30.0, 20.0]])
+    assert spg.group_advantages(rewards).tolist() == [[-1, -1, 2], [-10, 10, 0]]
+
+
+def test_equal_rewards_give_exactly_no_advantage():
+    """A mean of six equal floats can be off by a rounding, which Adam would scale up to a step."""
+    levels = torch.linspace(0, 1, 101)
+    rewards = levels[:, None].repeat(1, 6)
+    assert not spg.group_advantages(rewards).any()
+
+
+@pytest.mark.parametrize("omega", [0, 0.25, 1])
+def test_the_loss_by_hand(omega):
+    """Good completions get the ELBO and bad ones the mixture (Eq. 8), each weighted by length."""
+    long_mixture = omega * LONG_EUBO + (1 - omega) * LONG_ELBO
+    short_mixture = omega * SHORT_EUBO + (1 - omega) * SHORT_ELBO
+
+    def loss(advantages):
+        return spg.sandwich_loss(*copies_by_hand(), torch.tensor(advantages), 2, omega).item()
+
+    # Of the 6 valid tokens, the long completion has 4 and the short one 2.
+    objective = 4 / 6 * (3 * LONG_ELBO) + 2 / 6 * (-0.5 * short_mixture)
+    assert loss([3, -0.5]) == approx(-objective)
+
+    objective = 4 / 6 * (-0.5 * long_mixture) + 2 / 6 * (3 * SHORT_ELBO)
+    assert loss([-0.5, 3]) == approx(-objective)
+
+
+def test_the_sandwiched_objective_is_a_lower_bound_and_the_elbo_alone_is_not():
+    """Eq. 5 against Eq. 4, the mean of A log pi, for groups of two with random rewards."""
+    n = 3
+    overestimates = Counter()
+    for seed in range(50):
+        model = Toy(n, seed)
+        rng = Random(seed)
+        good, bad = rng.sample(digit_strings(n), 2)
+        advantage = rng.random()
+        gap = exact_log_likelihood(model, good) - exact_log_likelihood(model, bad)
+        true_objective = advantage * gap / 2
+
+        # The bad completion gets the EUBO at omega = 1, and the ELBO at omega = 0.
+        copies = scored_copies(model, [good, bad], all_masks(n))
+        advantages = torch.tensor([advantage, -advantage])
+        for omega in (0, 1):
+            objective = -n * spg.sandwich_loss(*copies, advantages, beta=n, omega=omega)
+            if objective > true_objective:
+                overestimates[omega] += 1
+
+    assert overestimates[1] == 0
+    assert overestimates[0] > 10
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_proposition_1_names_the_omega_of_least_variance(seed):
-    """One token's gradient under a random mask is ((1 - omega) W + omega rho) s. Search omega, and compare."""
-    n, beta, model, x = 3, 1.5, Toy(3, seed), [0, 1, 1]
-    masks = [masked for k in range(1, n + 1) for masked in combinations(range(n), k)]
-    chance = torch.tensor([1 / n / math.comb(n, len(masked)) for masked in masks]).double()
-    W = torch.tensor([(0 in masked) * n / len(masked) for masked in masks]).double()
-    p = torch.stack([model.p(x, masked)[0] for masked in masks]).detach()
-    s = 1 - p  # d log p / d theta, for a theta that is added to the true token's logit under every mask
-    rho = W * p**beta / (chance @ (W * p**beta))
+    """Under a random mask, a bad token's gradient is ((1 - omega) W + omega rho) s (Eq. 9)."""
+    n = 3
+    beta = 1.5
+    logp, is_masked, is_valid = scored_copies(Toy(n, seed), [[0, 1, 1]], all_masks(n))
+    m = len(logp)
 
-    def covariance(a, b):
-        return chance @ (a * b) - (chance @ a) * (chance @ b)
+    # The paper's quantities for the first token, with one entry for each copy.
+    p = logp[:, 0, 0].detach().exp()
+    W = is_masked[:, 0, 0] * n / is_masked[:, 0].sum(-1)
+    rho = W * p**beta / (W * p**beta).mean()
+    s = 1 - p  # d log p / d theta, for a theta that is added to the true token's logit
 
-    # W s and rho s really are the gradients of spg.py's two bounds, given copies in the masker's proportions.
-    in_proportion = [[i in masked for i in range(n)] for masked in masks + [masks[-1]] * 2]
-    copies = scored_copies(model, x, 9, lambda *_: in_proportion)
-    for bound, weight in [(spg.elbo(*copies), W), (spg.eubo(*copies, beta), rho)]:
-        gradient = torch.autograd.grad(n * bound.sum(), model.table, retain_graph=True)[0][:, 0, x[0]].sum()
-        assert gradient.item() == approx((chance @ (weight * s)).item(), rel=1e-4)
+    def gradients(omega):
+        """Each copy's estimate of that gradient, from spg.py. Its means divide by m and n."""
+        loss = spg.sandwich_loss(logp, is_masked, is_valid, torch.tensor([-1.0]), beta, omega)
+        (slopes,) = torch.autograd.grad(loss, logp)
+        return m * n * slopes[:, 0, 0] * s
 
-    closed_form = -covariance(W * s, (rho - W) * s) / covariance((rho - W) * s, (rho - W) * s)
-    omegas = torch.linspace(-5, 5, 2001).tolist()  # Nothing keeps the best omega between 0 and 1.
-    searched = min(omegas, key=lambda omega: covariance(g := ((1 - omega) * W + omega * rho) * s, g))
-    assert searched == approx(closed_form.item(), abs=0.005)
+    for omega in (0, 0.25, 1):
+        assert gradients(omega) == approx(((1 - omega) * W + omega * rho) * s, abs=1e-5)
 
-
-def test_hopeless_tokens_and_an_immediate_eos_give_finite_gradients():
-    for value in (-65.0, -1e4):  # p^1.5 is a denormal float32 at the first, and 0 at the second
-        logp = torch.full((2, 2, 3), value, requires_grad=True)
-        is_valid, is_masked = torch.tensor([[True] * 3, [True, False, False]]), torch.ones(2, 2, 3, dtype=torch.bool)
-        spg.sandwich_loss(logp, is_masked, is_valid, -torch.ones(2), 1.5, 0.5).backward()
-        assert logp.grad == approx(is_valid.expand(2, 2, 3) / 8, rel=1e-3)  # 4 valid tokens, 2 equal copies
+    # The variance is a parabola in omega. Nothing keeps its lowest point between 0 and 1.
+    covariances = torch.stack([W * s, (rho - W) * s]).cov()
+    best = -(covariances[0, 1] / covariances[1, 1]).item()
+    for other in (0, 1, best - 0.01, best + 0.01):
+        assert gradients(best).var() < gradients(other).var()
 
 
-# ---- The loss ----
+def test_a_copy_is_masked_then_predicted_and_its_true_tokens_are_picked_out():
+    model = Toy(4, may_end=True)
+    batch = [spg.Completion([1, 0], [0, 1, EOS], advantage=1.0, index=0)]
+    update = first_update(batch, spg.Settings(copies=1, gen_length=4, light_masking=0))
+    masks = [[True, False, True]]
+    logp, is_masked, is_valid = spg.masked_logp(model, batch, update, lambda *_: masks)
+
+    # The model sees the prompt and the copy. The place after EOS is masked, but it is not valid.
+    copy = [MASK, 1, MASK, MASK]
+    assert model.inputs[0].tolist() == [[1, 0, *copy]]
+    assert is_masked.tolist() == [[[True, False, True, True]]]
+    assert is_valid.tolist() == [[True, True, True, False]]
+
+    p = model.probabilities(copy)
+    assert logp[0, 0, 0].item() == approx(log(p[0, 0]), abs=1e-5)
+    assert logp[0, 0, 2].item() == approx(log(p[2, EOS]), abs=1e-5)
 
 
-def test_advantages_compare_within_a_group():
-    advantages = spg.group_advantages(torch.tensor([[0.0, 0.0, 3.0], [0.1, 0.1, 0.1]]))
-    assert advantages.tolist() == [[-1, -1, 2], [0, 0, 0]]
+def test_the_loss_masks_by_blocks_and_masks_the_context_lightly():
+    model = Toy(4)
+    batch = [spg.Completion([0] * 10, [0, 1, 1, 0], advantage=1.0, index=0)]
+    settings = spg.Settings(copies=4000, gen_length=4, block_length=2, light_masking=0.2)
+    spg.spg_loss(model, batch, first_update(batch, settings))
+    shares = (model.inputs[0] == MASK).float().mean(0).tolist()
+
+    # A token of the chosen block is masked 3 times in 4. Otherwise one of the first block is
+    # masked lightly, and one of the second always.
+    first_block = (0.75 + 0.2) / 2
+    second_block = (0.75 + 1) / 2
+    assert shares[:10] == approx([0.2] * 10, abs=0.03)
+    assert shares[10:] == approx([first_block] * 2 + [second_block] * 2, abs=0.03)
+
+
+@pytest.mark.parametrize("beta, omega", [(1, 0.25), (3, 0.9)])
+def test_spg_loss_follows_the_settings_and_divides_by_the_whole_update_s_tokens(beta, omega):
+    model = Toy(3)
+    good = [0, 1, 1]
+    bad = [1, 0, 1]
+    batch = [
+        spg.Completion(PROMPT, good, advantage=2.0, index=0),
+        spg.Completion(PROMPT, [0, 0, 0], advantage=0.0, index=1),
+        spg.Completion([1, 1, 0], bad, advantage=-0.5, index=2),
+    ]
+
+    # This micro-batch holds 9 of the update's 30 tokens.
+    settings = spg.Settings(copies=9, gen_length=3, beta=beta, omega=omega, light_masking=0)
+    update = spg.Update(settings, round=1, number=0, total_tokens=30, total_completions=10)
+    loss, _ = spg.spg_loss(model, batch, update, masker=lambda *_: all_masks(3))
+
+    mixture = omega * exact_eubo(model, bad, beta) + (1 - omega) * exact_elbo(model, bad)
+    objective = 2 * exact_elbo(model, good) - 0.5 * mixture
+    assert loss.item() == approx(-objective / 30, abs=1e-6)
+
+    # The completion with no advantage is spared its copies.
+    assert len(model.inputs[0]) == 2 * 9
 
 
 @pytest.mark.parametrize("omega", [0, 0.5, 1])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_step_raises_a_rewarded_answer_and_lowers_a_punished_one(seed, omega):
-    model, good, bad = Toy(4, seed), [0, 1, 1, 0], [1, 0, 0, 1]
-    before = [exact_log_likelihood(model, x) for x in (good, bad)]
+    model = Toy(4, seed)
+    good = [0, 1, 1, 0]
+    bad = [1, 0, 0, 1]
+    good_before = exact_log_likelihood(model, good)
+    bad_before = exact_log_likelihood(model, bad)
+
+    batch = [
+        spg.Completion(PROMPT, good, advantage=1.0, index=0),
+        spg.Completion(PROMPT, bad, advantage=-1.0, index=1),
+    ]
     settings = spg.Settings(gen_length=4, block_length=2, omega=omega, seed=seed)
-    batch = [spg.Completion(PROMPT, good, 1.0, 0), spg.Completion(PROMPT, bad, -1.0, 1)]
-    spg.spg_loss(model, batch, spg.Update(settings, 1, 0, 8, 2))[0].backward()
+    loss, _ = spg.spg_loss(model, batch, first_update(batch, settings))
+    loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
-    assert exact_log_likelihood(model, good) > before[0]
-    assert exact_log_likelihood(model, bad) < before[1]
+
+    assert exact_log_likelihood(model, good) > good_before
+    assert exact_log_likelihood(model, bad) < bad_before
 
 
 # ---- The sampler ----
 
 
-def sampler_law(model, state, reveals, temperature, random_order):
-    """The chance of each result, by following every draw. `reveals` lists each step's (block, tokens to keep)."""
-    if not reveals:
-        return {tuple(state): 1.0}
-    (block, keep), law = reveals[0], Counter()
-    todo, p = [i for i in block if state[i] == MASK], model.probabilities(state).detach()
-    tempered = p ** (1 / temperature) / (p ** (1 / temperature)).sum(-1, keepdim=True)
-    for tokens in product((0, 1), repeat=len(todo)):
-        guess = dict(zip(todo, tokens))
-        chance = math.prod(tempered[i, token].item() for i, token in guess.items())
-        surest = sorted((-p[i, token], i) for i, token in guess.items())[:keep]  # no temperature here
-        choices = list(combinations(todo, keep)) if random_order else [[i for _, i in surest]]
+def step_law(model, state, block, keep, temperature, random_order):
+    """The chance of each next state: guess the block's masked tokens, and keep `keep` guesses."""
+    masked = [i for i in block if state[i] == MASK]
+    p = model.probabilities(state)
+    tempered = (p.log() / temperature).softmax(-1)
+
+    law = Counter()
+    for tokens in product((0, 1, EOS), repeat=len(masked)):
+        guess = dict(zip(masked, tokens))
+        chance = tempered[masked, tokens].prod().item()
+
+        if random_order:
+            choices = list(combinations(masked, keep))
+        else:
+            confidence = {i: p[i, guess[i]] for i in masked}  # It has no temperature.
+            surest_first = sorted(masked, key=confidence.get, reverse=True)
+            choices = [surest_first[:keep]]
+
         for kept in choices:
-            after = [guess[i] if i in kept else token for i, token in enumerate(state)]
-            for result, rest in sampler_law(model, after, reveals[1:], temperature, random_order).items():
-                law[result] += chance * rest / len(choices)
+            after = tuple(guess[i] if i in kept else state[i] for i in range(model.n))
+            law[after] += chance / len(choices)
     return law
 
 
+def sampler_law(model, blocks, keeps, temperature, random_order=False):
+    """The chance of each result, by following every draw. Step t of a block reveals keeps[t]."""
+    law = {(MASK,) * model.n: 1.0}
+    for block, keep in product(blocks, keeps):
+        next_law = Counter()
+        for state, chance in law.items():
+            # Once an earlier block holds an EOS, all that is still masked becomes EOS.
+            if EOS in state[: block[0]]:
+                ended = tuple(EOS if token == MASK else token for token in state)
+                next_law[ended] += chance
+                continue
+
+            step = step_law(model, state, block, keep, temperature, random_order)
+            for after, step_chance in step.items():
+                next_law[after] += chance * step_chance
+        law = next_law
+    return law
+
+
+TWO_BLOCKS = [(0, 1), (2, 3)]
+
+
 @pytest.mark.parametrize("random_order", [False, True])
+@pytest.mark.parametrize("temperature", [0.5, 1.7])
 @pytest.mark.parametrize(
-    "n, steps, block_length, reveals",
-    [(4, 4, 2, [((0, 1), 1)] * 2 + [((2, 3), 1)] * 2), (3, 2, 3, [((0, 1, 2), 2), ((0, 1, 2), 1)])],
+    "blocks, keeps",
+    [
+        (TWO_BLOCKS, [1, 1]),
+        (TWO_BLOCKS, [2]),
+        ([(0, 1, 2)], [2, 1]),  # Where steps do not divide a block, the first ones reveal more.
+    ],
 )
-def test_the_sampler_draws_from_its_law(n, steps, block_length, reveals, random_order):
-    model = Toy(n)
+def test_the_sampler_draws_from_its_law(blocks, keeps, temperature, random_order):
+    block_length = sum(keeps)
+    model = Toy(len(blocks) * block_length, may_end=True)
     torch.manual_seed(0)
-    samples = spg.generate(model, [PROMPT] * 20_000, n, steps, block_length, 1.7, random_order=random_order)
-    assert_drawn_from(Counter(map(tuple, samples.tolist())), sampler_law(model, [MASK] * n, reveals, 1.7, random_order))
+    samples = spg.generate(
+        model,
+        [PROMPT] * 10_000,
+        gen_length=model.n,
+        denoise_steps=len(blocks) * len(keeps),
+        block_length=block_length,
+        temperature=temperature,
+        random_order=random_order,
+    )
+    law = sampler_law(model, blocks, keeps, temperature, random_order)
+    assert_drawn_from(samples.tolist(), law)
 
 
 def test_one_token_at_a_time_in_random_order_samples_the_exact_likelihood():
     model = Toy(3)
     torch.manual_seed(0)
     samples = spg.generate(model, [PROMPT] * 20_000, 3, 3, 3, temperature=1, random_order=True)
-    law = {x: exact_log_likelihood(model, list(x)).exp().item() for x in product((0, 1), repeat=3)}
-    assert_drawn_from(Counter(map(tuple, samples.tolist())), law)
+    law = {tuple(x): math.exp(exact_log_likelihood(model, x)) for x in digit_strings(3)}
+    assert_drawn_from(samples.tolist(), law)
+
+
+def test_a_draw_has_a_temperature_and_its_confidence_has_none():
+    """At temperature 1/2, chances of 0.25 and 0.75 are squared, and so become 0.1 and 0.9."""
+    logits = torch.tensor([0.25, 0.75, 0, 0]).log().expand(1, 2, 4)
+    uniform = torch.tensor([[0.09, 0.11]])
+    tokens, confidence = spg.draw(logits, 0.5, uniform, MASK)
+    assert tokens.tolist() == [[0, 1]]
+    assert confidence[0].tolist() == approx([log(0.25), log(0.75)])
+
+
+def test_greedy_decoding_keeps_the_surest_guess_and_guesses_the_rest_again():
+    # The first guess is [0, 1], and its 1 is the surer. Seeing that 1, the model changes its mind.
+    model = Toy(2)
+    model.teach([MASK, MASK], position=0, chances=[0.6, 0.4, 0])
+    model.teach([MASK, MASK], position=1, chances=[0.3, 0.7, 0])
+    model.teach([MASK, 1], position=0, chances=[0.45, 0.55, 0])
+
+    greedy = partial(spg.generate, model, [PROMPT] * 20, gen_length=2, block_length=2)
+    assert greedy(denoise_steps=1, temperature=0).tolist() == [[0, 1]] * 20
+    assert greedy(denoise_steps=2, temperature=0).tolist() == [[1, 1]] * 20
+
+
+def test_the_sampler_stops_after_the_block_that_holds_an_eos():
+    model = Toy(4, may_end=True)
+    model.teach([MASK, MASK, MASK, MASK], position=1, chances=[0, 0, 1])
+    model.teach([MASK, EOS, MASK, MASK], position=0, chances=[0, 1, 0])
+    samples = spg.generate(model, [PROMPT], gen_length=4, denoise_steps=4, block_length=2)
+
+    # EOS came first, yet its block was finished. The second block took no forward pass.
+    assert samples.tolist() == [[1, EOS, EOS, EOS]]
+    assert len(model.inputs) == 2
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_the_sampler_never_writes_a_mask(temperature):
     model = Toy(2)
-    model.never[MASK] = 20  # Its favourite token is now the mask.
-    assert set(spg.generate(model, [PROMPT] * 100, 2, 2, 2, temperature).flatten().tolist()) <= {0, 1}
+    model.bias[MASK] = 20  # This makes the mask its favourite token.
+    samples = spg.generate(model, [PROMPT] * 100, 2, 2, 2, temperature)
+    assert set(samples.flatten().tolist()) <= {0, 1}
 
 
-# ---- The loop ----
+# ---- Algorithm 1: the rounds, a round, an update ----
+
+
+class Digits:
+    """The toy's tokenizer."""
+
+    chat_template = None
+
+    def encode(self, text, add_special_tokens=False):
+        return [int(digit) for digit in text]
+
+    def decode(self, tokens):
+        return "".join(str(token) for token in tokens)
+
+
+def matching_digits(problem, text):
+    return sum(written == wanted for written, wanted in zip(text, problem["answer"]))
+
+
+# A problem names the digits to write, and each right one earns 1. The prompt gives the answer
+# away, which lets a test tell a completion's problem; the toy cannot read it.
+TASK = Task(
+    name="digits",
+    load=None,
+    prompt=lambda problem: problem["answer"],
+    reward=matching_digits,
+    is_correct=lambda problem, text: text == problem["answer"],
+)
+PROBLEM = {"answer": "0110"}
+SETTINGS = spg.Settings(gen_length=4, block_length=2, denoise_steps=4, temperature=1, updates=1)
+
+
+def make_trainer(model, loss=spg.spg_loss, task=TASK, **settings):
+    return spg.Trainer(task, model, Digits(), replace(SETTINGS, **settings), loss)
+
+
+@dataclass
+class Call:
+    batch: list
+    update: spg.Update
+
+
+class Recorder:
+    """A loss that teaches nothing, and keeps what the loop hands it."""
+
+    def __init__(self):
+        self.calls = []
+
+    def __call__(self, model, batch, update):
+        self.calls.append(Call(batch, update))
+        return torch.zeros(()), {}
 
 
 def test_the_loop_learns_the_one_answer_that_is_rewarded():
-    class Digits:
-        chat_template = None
-        encode = staticmethod(lambda text, add_special_tokens: PROMPT)
-        decode = staticmethod(lambda tokens: "".join(map(str, tokens)))
+    model = Toy(4)
+    trainer = make_trainer(model, lr=0.1)
 
-    def reward(problem, text):
-        return sum(a == b for a, b in zip(text, "0110"))
+    def chance_of_the_answer():
+        return sampler_law(model, TWO_BLOCKS, [1, 1], temperature=1)[0, 1, 1, 0]
 
-    model, task = Toy(4), Task("toy", None, lambda problem: "", reward, lambda problem, text: text == "0110")
-    settings = spg.Settings(gen_length=4, block_length=2, denoise_steps=4, temperature=1, updates=1, lr=0.1)
-    trainer = spg.Trainer(task, model, Digits(), settings)
+    assert chance_of_the_answer() < 0.2
+    for number in range(1, 61):
+        trainer.run_round([PROBLEM] * 8, number)
+    assert chance_of_the_answer() > 0.8
 
-    def chance():
-        return sampler_law(model, [MASK] * 4, [((0, 1), 1)] * 2 + [((2, 3), 1)] * 2, 1, False)[0, 1, 1, 0]
 
-    assert chance() < 0.2
-    for round in range(1, 61):
-        trainer.run_round([{}] * 8, round)
-    assert chance() > 0.8
+def test_the_rounds_go_through_all_training_problems_before_any_comes_again(tmp_path):
+    answers = digit_strings(3)
+    problems = [{"answer": Digits().decode(answer)} for answer in answers]
+    task = replace(TASK, load=lambda *_: Splits(problems, [PROBLEM], [PROBLEM]))
+    recorder = Recorder()
+    settings = replace(SETTINGS, rounds=8, prompts=2, group_size=2, out=str(tmp_path))
+    spg.train(task, Toy(4), Digits(), recorder, settings=settings)
+    assert [call.update.round for call in recorder.calls] == [1, 2, 3, 4, 5, 6, 7, 8]
+
+    # Four rounds of two prompts make one pass over the eight problems. Each pass is shuffled anew.
+    drawn = []
+    for call in recorder.calls:
+        drawn += [completion.prompt for completion in call.batch if completion.index % 2 == 0]
+    assert sorted(drawn[:8]) == answers
+    assert sorted(drawn[8:]) == answers
+    assert drawn[:8] != drawn[8:]
+
+
+def test_training_ends_on_the_weights_that_did_best_on_validation(tmp_path):
+    """Validation wants the answer that the model starts with, and training teaches the opposite."""
+    model = Toy(1)
+    model.teach([MASK], position=0, chances=[0.7, 0.3, 0])
+    zero = [{"answer": "0"}]
+    one = [{"answer": "1"}]
+    task = replace(TASK, load=lambda *_: Splits(train=one, validation=zero, test=one))
+    settings = replace(SETTINGS, gen_length=1, block_length=1, lr=0.1, rounds=10, eval_every=1)
+    summary = spg.train(task, model, Digits(), settings=replace(settings, out=str(tmp_path)))
+
+    # The logits start log(0.7 / 0.3) = 0.85 apart, and each of the two moves by about lr a round.
+    assert summary["best_round"] == 4
+    assert 0.5 < model.probabilities([MASK])[0, 0] < 0.55
+
+
+def test_a_round_rewards_g_completions_of_each_prompt_and_compares_them_with_each_other():
+    recorder = Recorder()
+    trainer = make_trainer(Toy(4, may_end=True), recorder, group_size=20)
+    metrics = trainer.run_round([{"answer": "0000"}, {"answer": "111"}], 1)
+    (call,) = recorder.calls
+
+    # These two problems pay for each 0, and for each 1 among the first three tokens.
+    all_rewards = []
+    for prompt in ([0, 0, 0, 0], [1, 1, 1]):
+        group = [completion for completion in call.batch if completion.prompt == prompt]
+        rewards = [completion.tokens[: len(prompt)].count(prompt[0]) for completion in group]
+        assert len(group) == 20
+        assert len(set(rewards)) > 1
+
+        for completion, reward in zip(group, rewards):
+            assert completion.advantage == approx(reward - fmean(rewards), abs=1e-6)
+        all_rewards += rewards
+
+    assert metrics["reward"] == approx(fmean(all_rewards))
+
+
+@pytest.mark.parametrize("random_order", [False, True])
+def test_a_round_samples_as_the_settings_say_and_keeps_tokens_through_the_first_eos(random_order):
+    model = Toy(4, may_end=True)
+    recorder = Recorder()
+    trainer = make_trainer(model, recorder, temperature=1.7, random_order=random_order)
+    trainer.run_round([PROBLEM] * 500, 1)
+
+    law = Counter()
+    for x, chance in sampler_law(model, TWO_BLOCKS, [1, 1], 1.7, random_order).items():
+        valid = x[: x.index(EOS) + 1] if EOS in x else x
+        law[valid] += chance
+
+    samples = [completion.tokens for call in recorder.calls for completion in call.batch]
+    assert_drawn_from(samples, law)
+
+
+def test_each_round_samples_afresh_and_a_seed_repeats_it():
+    def samples(seed, round):
+        recorder = Recorder()
+        make_trainer(Toy(4), recorder, seed=seed).run_round([PROBLEM] * 4, round)
+        return [completion.tokens for completion in recorder.calls[0].batch]
+
+    assert samples(seed=0, round=1) == samples(seed=0, round=1)
+    assert samples(seed=0, round=1) != samples(seed=0, round=2)
+    assert samples(seed=0, round=1) != samples(seed=1, round=1)
+
+
+def test_evaluation_is_greedy():
+    model = Toy(1)
+    model.teach([MASK], position=0, chances=[0.45, 0.55, 0])
+    trainer = make_trainer(model, gen_length=1, block_length=1, temperature=1)
+    score, _ = trainer.evaluate([{"answer": "1"}] * 30 + [{"answer": "0"}] * 10, "test")
+    assert score["accuracy"] == 30 / 40
+
+
+def test_a_round_takes_mu_steps_on_one_batch():
+    batches = []
+    weights = []
+
+    def watched_loss(model, batch, update):
+        batches.append(batch)
+        weights.append(model.table.detach().clone())
+        return spg.spg_loss(model, batch, update)
+
+    make_trainer(Toy(4), watched_loss, updates=3, lr=0.1).run_round([PROBLEM] * 4, 1)
+
+    # The weights move from one update to the next, but nothing is sampled again.
+    assert len(batches) == 3
+    assert batches[0] == batches[1] == batches[2]
+    assert not weights[0].equal(weights[1])
+    assert not weights[1].equal(weights[2])
+
+
+def test_every_completion_gets_fresh_masks_in_every_update():
+    drawn = []
+
+    def watched_masker(*arguments):
+        masks = spg.block_masks(*arguments)
+        drawn.append(str(masks))
+        return masks
+
+    # Rewards that all differ leave no completion without an advantage, so each one is masked.
+    rng = Random(0)
+    task = replace(TASK, reward=lambda problem, text: rng.random())
+    loss = partial(spg.spg_loss, masker=watched_masker)
+    trainer = make_trainer(Toy(4), loss, task, group_size=2, updates=3, copies=30)
+    trainer.run_round([PROBLEM] * 2, 1)
+    trainer.run_round([PROBLEM] * 2, 2)
+
+    # 2 rounds x 3 updates x 4 completions. With 30 copies each, no two match by chance.
+    assert len(drawn) == 24
+    assert len(set(drawn)) == 24
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 30, 1000])
+def test_an_update_s_gradient_is_that_of_the_whole_batch_however_it_is_cut(batch_tokens):
+    """The budgets hold 1, 3 and all 4 of these completions, as two copies of 5 tokens each."""
+    batch = [
+        spg.Completion(PROMPT, [0, 1, 1, 0], advantage=2.0, index=0),
+        spg.Completion(PROMPT, [EOS], advantage=-1.5, index=1),
+        spg.Completion(PROMPT, [1, EOS], advantage=0.0, index=2),
+        spg.Completion(PROMPT, [1, 1, EOS], advantage=-0.5, index=3),
+    ]
+    whole = Toy(4, may_end=True)
+    update = spg.Update(SETTINGS, round=1, number=0, total_tokens=10, total_completions=4)
+    loss, _ = spg.spg_loss(whole, batch, update)
+    loss.backward()
+
+    # A hook collects the gradient of each micro-batch.
+    cut = Toy(4, may_end=True)
+    parts = []
+    cut.table.register_hook(lambda gradient: parts.append(gradient.clone()))
+    trainer = make_trainer(cut, batch_tokens=batch_tokens, max_grad_norm=1000)
+    figures = dict(trainer.update(batch, round=1, number=0, lr=0.1))
+
+    assert torch.allclose(sum(parts), whole.table.grad, atol=1e-6)
+    assert figures["grad_norm"] == approx([whole.table.grad.norm().item()])
+
+
+def loss_with_slope(slope):
+    """A loss whose gradient is `slope` for the toy's first weight, and 0 for the others."""
+    return lambda model, batch, update: (slope * model.table[0, 0, 0], {})
+
+
+ANY_BATCH = [spg.Completion(PROMPT, [0, 1, 1, 0], advantage=1.0, index=0)]
+
+
+def test_an_update_clips_the_gradient_and_takes_an_adamw_step():
+    model = Toy(4)
+    trainer = make_trainer(model, max_grad_norm=0.2)
+    lr = 0.5
+    weight = model.table[0, 0, 0].item()
+    mean = 0
+    mean_square = 0
+
+    # Only the second gradient is longer than 0.2.
+    for step, slope, clipped in [(1, 0.05, 0.05), (2, -30, -0.2), (3, 0.01, 0.01)]:
+        trainer.loss = loss_with_slope(slope)
+        trainer.update(ANY_BATCH, round=1, number=step - 1, lr=lr)
+
+        # AdamW by hand, with betas of 0.9 and 0.99 and a weight decay of 0.1.
+        mean = 0.9 * mean + 0.1 * clipped
+        mean_square = 0.99 * mean_square + 0.01 * clipped**2
+        direction = mean / (1 - 0.9**step) / math.sqrt(mean_square / (1 - 0.99**step))
+        weight -= lr * (direction + 0.1 * weight)
+        assert model.table[0, 0, 0].item() == approx(weight, abs=1e-5)
+
+
+@pytest.mark.parametrize("half_life, lr", [(0, 0.4), (2, 0.1)])
+def test_the_learning_rate_of_round_5_is_constant_or_has_halved_twice(half_life, lr):
+    model = Toy(4)
+    model.table.data[0, 0, 0] = 0
+    trainer = make_trainer(model, loss_with_slope(1), lr=0.4, lr_half_life=half_life)
+    trainer.run_round([PROBLEM], 5)
+
+    # Adam's first step is as long as the learning rate, and a weight of 0 does not decay.
+    assert model.table[0, 0, 0].item() == approx(-lr, abs=1e-5)
+
+
+@pytest.mark.parametrize("slope", [0, math.inf, math.nan])
+def test_an_update_with_no_signal_or_an_overflow_takes_no_step(slope):
+    # A first step leaves momentum, which would move the weights even on a gradient of 0.
+    model = Toy(4)
+    trainer = make_trainer(model, loss_with_slope(1))
+    trainer.update(ANY_BATCH, round=1, number=0, lr=0.1)
+    before = model.table.detach().clone()
+
+    trainer.loss = loss_with_slope(slope)
+    trainer.update(ANY_BATCH, round=1, number=1, lr=0.1)
+    assert model.table.equal(before)
+
+
+# ---- The warm start ----
+
+
+class QuickToy(Toy):
+    """The warm start's learning rate suits a network. A table needs its steps magnified."""
+
+    def logits(self, state):
+        return 12 * self.table[self.row(state)] + self.bias
+
+
+def test_the_warm_start_learns_the_demonstrations_in_their_proportions_and_no_reward():
+    def demonstrate(problem, rng):
+        return "10" if rng.random() < 0.75 else "0"
+
+    model = QuickToy(3, may_end=True)
+    model.table.data.zero_()
+    task = replace(TASK, demonstrate=demonstrate)
+    trainer = make_trainer(model, task=task, gen_length=3, block_length=1, warm_steps=600)
+    spg.warm_start(trainer, [{"answer": "011"}])
+
+    # A demonstration is filled up with EOS, and the model learns those too.
+    long = math.exp(exact_log_likelihood(model, [1, 0, EOS]))
+    short = math.exp(exact_log_likelihood(model, [0, EOS, EOS]))
+    assert long == approx(0.75, abs=0.05)
+    assert short == approx(0.25, abs=0.05)
