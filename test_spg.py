@@ -325,7 +325,7 @@ def test_the_eubo_estimate_converges_but_is_biased_low():
     x = [0, 1, 1]
     exact = exact_eubo(model, x, beta=1.5)
 
-    from_many = 3 * spg.eubo(*randomly_masked(model, x, m=48_000, repeats=1), beta=1.5)
+    from_many = 3 * spg.eubo(*randomly_masked(model, x, m=200_000, repeats=1), beta=1.5)
     assert from_many.item() == approx(exact, abs=0.02)
 
     from_few = 3 * spg.eubo(*randomly_masked(model, x, m=8, repeats=6000), beta=1.5)
@@ -473,6 +473,12 @@ def test_proposition_1_names_the_omega_of_least_variance(seed):
     best = -(covariances[0, 1] / covariances[1, 1]).item()
     for other in (0, 1, best - 0.01, best + 0.01):
         assert gradients(best).var() < gradients(other).var()
+
+
+def test_prompts_are_padded_on_the_left_and_completions_filled_up_with_masks():
+    ids, is_real = spg.pad(Toy(3), [[1], [0, 1]], [[0, EOS], [1, 1, 0]], length=3)
+    assert ids.tolist() == [[EOS, 1, 0, EOS, MASK], [0, 1, 1, 1, 0]]
+    assert is_real.int().tolist() == [[0, 1, 1, 1, 1], [1, 1, 1, 1, 1]]
 
 
 def test_a_copy_is_masked_then_predicted_and_its_true_tokens_are_picked_out():
@@ -975,3 +981,21 @@ def test_the_warm_start_learns_the_demonstrations_in_their_proportions_and_no_re
     short = math.exp(exact_log_likelihood(model, [0, EOS, EOS]))
     assert long == approx(0.75, abs=0.05)
     assert short == approx(0.25, abs=0.05)
+
+
+def test_the_warm_start_masks_as_pretraining_does_with_no_blocks_and_a_clean_prompt():
+    # A completion of several blocks is too long for a table, so this takes the tiny network.
+    model = spg.tiny_model()
+    inputs = []
+    model.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+
+    task = replace(TASK, demonstrate=lambda problem, rng: "1" * 64)
+    settings = spg.Settings(gen_length=64, block_length=32, warm_steps=10)
+    spg.warm_start(spg.Trainer(task, model, spg.TinyTokenizer(), settings), [PROBLEM])
+
+    # Random masks hide about half of each block. Block-wise ones would hide 1/4 and 3/4.
+    is_masked = (torch.cat(inputs) == model.mask_id).float()
+    prompt, first_block, second_block = is_masked.split([4, 32, 32], dim=1)
+    assert not prompt.any()
+    assert first_block.mean().item() == approx(0.5, abs=0.1)
+    assert second_block.mean().item() == approx(0.5, abs=0.1)
