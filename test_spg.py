@@ -71,8 +71,9 @@ class Toy(torch.nn.Module):
 
     def p(self, x, masked):
         """The probability of each token of x, when the positions in `masked` are hidden. -> (n,)"""
-        state = [MASK if i in masked else x[i] for i in range(self.n)]
-        return self.probabilities(state)[range(self.n), x]
+        copy = [MASK if i in masked else token for i, token in enumerate(x)]
+        after_eos = [MASK] * (self.n - len(x))
+        return self.probabilities(copy + after_eos)[range(len(x)), x]
 
     def teach(self, state, position, chances):
         """Set the probabilities of 0, 1 and EOS at one position of one state."""
@@ -516,8 +517,8 @@ def test_the_loss_masks_by_blocks_and_masks_the_context_lightly():
 
 @pytest.mark.parametrize("beta, omega", [(1, 0.25), (3, 0.9)])
 def test_spg_loss_follows_the_settings_and_divides_by_the_whole_update_s_tokens(beta, omega):
-    model = Toy(3)
-    good = [0, 1, 1]
+    model = Toy(3, may_end=True)
+    good = [0, EOS]
     bad = [1, 0, 1]
     batch = [
         spg.Completion(PROMPT, good, advantage=2.0, index=0),
@@ -525,17 +526,21 @@ def test_spg_loss_follows_the_settings_and_divides_by_the_whole_update_s_tokens(
         spg.Completion([1, 1, 0], bad, advantage=-0.5, index=2),
     ]
 
-    # This micro-batch holds 9 of the update's 30 tokens.
-    settings = spg.Settings(copies=9, gen_length=3, beta=beta, omega=omega, light_masking=0)
+    def exact_masker(rng, length, m, block_length, light):
+        masks = all_masks(length)  # 4 masks for two tokens, and 9 for three
+        return masks * (m // len(masks))
+
+    # This part of the batch holds 8 of the update's 30 tokens.
+    settings = spg.Settings(copies=36, gen_length=3, beta=beta, omega=omega, light_masking=0)
     update = spg.Update(settings, round=1, number=0, total_tokens=30, total_completions=10)
-    loss, _ = spg.spg_loss(model, batch, update, masker=lambda *_: all_masks(3))
+    loss, _ = spg.spg_loss(model, batch, update, exact_masker)
 
     mixture = omega * exact_eubo(model, bad, beta) + (1 - omega) * exact_elbo(model, bad)
     objective = 2 * exact_elbo(model, good) - 0.5 * mixture
     assert loss.item() == approx(-objective / 30, abs=1e-6)
 
     # The completion with no advantage is spared its copies.
-    assert len(model.inputs[0]) == 2 * 9
+    assert len(model.inputs[0]) == 2 * 36
 
 
 @pytest.mark.parametrize("omega", [0, 0.5, 1])
@@ -892,7 +897,7 @@ def test_an_update_s_gradient_is_that_of_the_whole_batch_however_it_is_cut(batch
     loss, _ = spg.spg_loss(whole, batch, update)
     loss.backward()
 
-    # A hook collects the gradient of each micro-batch.
+    # A hook collects the gradient of each part.
     cut = Toy(4, may_end=True)
     parts = []
     cut.table.register_hook(lambda gradient: parts.append(gradient.clone()))
