@@ -15,6 +15,8 @@ from tasks import Task, loader
 
 ROOT = Path(__file__).parent.parent
 ENV = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"}
+if sys.platform == "linux":
+    ENV["GLOO_SOCKET_IFNAME"] = "lo"  # so that ranks talk on loopback alone
 CONFIG = dict(
     model_type="llada", block_type="llama", layer_norm_type="rms", activation_type="silu", rope=True
 )

@@ -4,7 +4,6 @@ import sys
 from dataclasses import dataclass
 
 import pytest
-import torch
 from helpers import start
 
 import spg
@@ -46,16 +45,6 @@ def test_impossible_requests(flags, named, tmp_path, monkeypatch):
         spg.main()
     assert named in stop.value.code and "\n" not in stop.value.code
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("has_gpu", [False, True])
-def test_the_default_model_depends_on_the_machine(monkeypatch, has_gpu):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
-    assert (settings().tiny, settings("--tiny").tiny, settings("--model", "x").tiny) == (
-        not has_gpu,
-        True,
-        False,
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""Two real processes on loopback must do what one does. As a script, this file is one of them."""
+"""Two real nodes on loopback must do what one does. As a script, this file is one of them."""
 
 import json
 import socket
 import sys
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from helpers import LETTERS, gradient, lines, make_trainer, outcome, run, start
 from safetensors.torch import load_file, save_file
 
 import spg
+import spg_support
 
 PROBLEMS = [
     {"question": text} for text in ("a", "dull", "bcdefg", "dull", "hi")
@@ -34,7 +36,16 @@ def one_round(llada, task, problems, batch_tokens):
 
 
 def be_a_rank(llada, folder):
-    torch.distributed.init_process_group("gloo")
+    joinings, join = [], torch.distributed.init_process_group
+    torch.distributed.init_process_group = lambda *a, **k: joinings.append(k) or join(*a, **k)
+    with spg_support.ranks.joined("cpu"):
+        assert joinings[0]["timeout"] > timedelta(hours=1)
+        work_as_a_rank(llada, folder)
+
+
+def work_as_a_rank(llada, folder):
+    run("--model", llada, "--check")
+    assert "on each node" in spg_support.failures.resume_command(spg.Settings())
     graded, written, replace_file = [], [], Path.replace
     Path.replace = lambda self, target: written.append(target.name) or replace_file(self, target)
     counting = replace(
@@ -66,7 +77,6 @@ def be_a_rank(llada, folder):
     (folder / f"{spg.RANK}.json").write_text(
         json.dumps({"graded": graded, "written": written, "skipped": skipped})
     )
-    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
@@ -76,19 +86,18 @@ def ranks(llada, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    torchrun = [
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    process = start("-m", *torchrun, __file__, llada, folder)
+
+    # Two nodes of one process each, which meet on loopback.
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    nodes = [start(*torchrun, f"--node-rank={i}", __file__, llada, folder) for i in range(2)]
     try:
-        said, errors = process.communicate(timeout=300)
+        (said, errors), (second_said, _) = (node.communicate(timeout=300) for node in nodes)
     finally:
-        process.terminate()
-    assert process.returncode == 0, errors
-    assert said.count("Test after") == 4
+        for node in nodes:
+            node.terminate()
+    assert [node.returncode for node in nodes] == [0, 0], errors
+    assert said.count("Test after") == 4 and "of 4\n" in said and not second_said
     return folder
 
 

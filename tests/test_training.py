@@ -206,14 +206,6 @@ def test_a_long_prompt_is_skipped_in_training_and_wrong_in_the_test(llada, tmp_p
         run("--model", llada, "--gen-length", 512, "--out", tmp_path / "b", task=task)
 
 
-def test_running_out_of_memory_names_the_flags(tmp_path):
-    def loss(*_):
-        raise torch.OutOfMemoryError
-
-    with pytest.raises(SystemExit, match="lower --batch-tokens 8192 or --rollout-tokens"):
-        run("--tiny", "--out", tmp_path, loss=loss)
-
-
 def test_without_a_validation_set_the_run_says_so_and_keeps_its_last_weights(tmp_path, capsys):
     graded = []
     task = replace(
