@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -21,11 +22,19 @@ from tasks import InputError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
 
-DOUBLE = {"text": "Double it.", "test_list": ["assert f(0) == 0", "assert f(2) == 4", "assert f(3) == 6"]}
+DOUBLE = {
+    "text": "Double it.",
+    "test_list": ["assert f(0) == 0", "assert f(2) == 4", "assert f(3) == 6"],
+}
 ROOT = {
     "prompt": 'import math\n\n\ndef root(x):\n    """The square root."""\n',
     "entry_point": "root",
-    "test": "def check(candidate):\n    assert True\n    assert candidate(1) == 1\n    assert 3 == candidate(9)\n",
+    "test": (
+        "def check(candidate):\n"
+        "    assert True\n"
+        "    assert candidate(1) == 1\n"
+        "    assert 3 == candidate(9)\n"
+    ),
 }
 RIGHT = "def f(x):\n    return 2 * x\n"
 
@@ -48,8 +57,9 @@ def eventually(condition):
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
-    """Programs run in here, and every test checks that it is empty again. Nothing is downloaded."""
-    (folder := tmp_path / "scratch").mkdir()
+    """Programs run in here, and each test must leave it empty again. Nothing is downloaded."""
+    folder = tmp_path / "scratch"
+    folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     monkeypatch.setattr(code_task, "download", lambda *source: pytest.fail("unexpected download"))
     code_task.share_passed.cache_clear()
@@ -57,11 +67,24 @@ def scratch(tmp_path, monkeypatch):
     assert not list(folder.glob("spg-program-*"))
 
 
+@dataclass
+class Benchmark:
+    path: str
+    rows: list[dict]
+
+
 @pytest.fixture(scope="module")
-def published(shared):
-    files = {"humaneval": shared / "data/HumanEval.jsonl.gz", "mbpp": shared / "data/mbpp.jsonl"}
-    texts = {"humaneval": gzip.decompress(files["humaneval"].read_bytes()), "mbpp": files["mbpp"].read_bytes()}
-    return {name: (str(files[name]), list(map(json.loads, texts[name].splitlines()))) for name in files}
+def humaneval(shared):
+    path = shared / "data/HumanEval.jsonl.gz"
+    lines = gzip.decompress(path.read_bytes()).splitlines()
+    return Benchmark(str(path), [json.loads(line) for line in lines])
+
+
+@pytest.fixture(scope="module")
+def mbpp(shared):
+    path = shared / "data/mbpp.jsonl"
+    lines = path.read_bytes().splitlines()
+    return Benchmark(str(path), [json.loads(line) for line in lines])
 
 
 # ---- Rewards ----
@@ -83,15 +106,35 @@ REWARDS = {
     "crlf": (DOUBLE, answer(RIGHT).replace("\n", "\r\n"), 1.25),
     "indented": (DOUBLE, "1. So:\n   ```python\n   def f(x):\n       return 2 * x\n   ```", 1.25),
     "draft first": (DOUBLE, f"```python\ndef f(x): pass\n```\n{answer(RIGHT)}", 1.25),
-    "usage after": (DOUBLE, f"```python\n{RIGHT}```\nTry:\n```python\nprint(f(1))\n```\n```\n2\n```", 1.25),
+    "usage after": (
+        DOUBLE,
+        f"```python\n{RIGHT}```\nTry:\n```python\nprint(f(1))\n```\n```\n2\n```",
+        1.25,
+    ),
     "demonstration": (DOUBLE, answer(RIGHT + "if __name__ == '__main__':\n    f(input())"), 1.25),
     "equals everything": (DOUBLE, answer(SAYS_EQUAL + "def f(x): return Any()"), 0.25),
-    "setup comes after": (DOUBLE | {"test_setup_code": "f = g"}, answer("def g(x): return 2 * x"), 1.25),
+    "setup comes after": (
+        DOUBLE | {"test_setup_code": "f = g"},
+        answer("def g(x): return 2 * x"),
+        1.25,
+    ),
     "only the body": (ROOT, answer("    return math.sqrt(x)"), 1.25),
-    "the prompt's import": (ROOT, answer("from __future__ import annotations\ndef root(x): return math.sqrt(x)"), 1.25),
-    "helper named check": (ROOT, answer("def check(x): return x**0.5\ndef root(x): return check(x)"), 1.25),
+    "the prompt's import": (
+        ROOT,
+        answer("from __future__ import annotations\ndef root(x): return math.sqrt(x)"),
+        1.25,
+    ),
+    "helper named check": (
+        ROOT,
+        answer("def check(x): return x**0.5\ndef root(x): return check(x)"),
+        1.25,
+    ),
     "one of two": (ROOT, answer("def root(x): return x"), 0.75),
-    "equals everything, on the right": (ROOT, answer(SAYS_EQUAL + "def root(x): return Any()"), 0.25),
+    "equals everything, on the right": (
+        ROOT,
+        answer(SAYS_EQUAL + "def root(x): return Any()"),
+        0.25,
+    ),
 }
 
 
@@ -112,20 +155,28 @@ def test_prompt_shows_one_test():
     assert ROOT["prompt"] in TASK.prompt(ROOT) and "candidate" not in TASK.prompt(ROOT)
 
 
-def test_published_solutions_pass(published):
-    """A seeded sample, and those with helpers, loops, random inputs, setup code or a long run. Or all 664."""
-    humaneval, mbpp = published["humaneval"][1], published["mbpp"][1]
-    rows = humaneval + mbpp[10:510]
+def test_published_solutions_pass(humaneval, mbpp):
+    """A seeded sample and the awkward ones, or all 664 if SPG_ALL_SOLUTIONS is set."""
+    rows = humaneval.rows + mbpp.rows[10:510]
     if not os.environ.get("SPG_ALL_SOLUTIONS"):
-        rows = random.Random(0).sample(rows, 30) + [mbpp[i - 1] for i in (56, 123, 367, 927)]
-        rows += [humaneval[i] for i in (10, 32, 38, 44, 50, 53, 64, 75, 115, 129, 151)]
-    solutions = [row.get("code") or row["prompt"] + row["canonical_solution"] for row in rows]
-    assert [row["task_id"] for row, code in zip(rows, solutions) if not TASK.is_correct(row, answer(code))] == []
+        rows = random.Random(0).sample(rows, 30)
+
+        # These have helpers, loops, random inputs, setup code or a long run.
+        rows += [mbpp.rows[i - 1] for i in (56, 123, 367, 927)]
+        rows += [humaneval.rows[i] for i in (10, 32, 38, 44, 50, 53, 64, 75, 115, 129, 151)]
+
+    failed = []
+    for row in rows:
+        solution = row.get("code") or row["prompt"] + row["canonical_solution"]
+        if not TASK.is_correct(row, answer(solution)):
+            failed.append(row["task_id"])
+    assert failed == []
 
 
-def test_every_humaneval_call_is_tested(published):
-    for row in published["humaneval"][1]:
-        calls = sum(line.partition("#")[0].count("candidate(") for line in row["test"].splitlines())
+def test_every_humaneval_call_is_tested(humaneval):
+    for row in humaneval.rows:
+        uncommented = [line.partition("#")[0] for line in row["test"].splitlines()]
+        calls = sum(line.count("candidate(") for line in uncommented)
         assert "".join(code_task.tests_of(row)).count("candidate(") == calls, row["task_id"]
 
 
@@ -152,17 +203,25 @@ def test_a_fault_fails_a_right_program(fault):
 
 
 def test_program_is_on_its_own(scratch, capfd):
-    tests = ["assert not os.environ", "assert os.getpgrp() == os.getpid()", "assert sys.stdin.read() == ''"]
-    tests += [f"assert os.path.samefile('..', {str(scratch)!r})", "assert os.path.samefile(tempfile.gettempdir(), '.')"]
-    assert sandbox.run(["import os, sys, tempfile; print(1, flush=True); os.write(2, b'2')"], tests) == [True] * 5
+    program = "import os, sys, tempfile; print(1, flush=True); os.write(2, b'2')"
+    tests = [
+        "assert not os.environ",
+        "assert os.getpgrp() == os.getpid()",
+        "assert sys.stdin.read() == ''",
+        f"assert os.path.samefile('..', {str(scratch)!r})",
+        "assert os.path.samefile(tempfile.gettempdir(), '.')",
+    ]
+    assert sandbox.run([program], tests) == [True] * 5
     assert capfd.readouterr() == ("", "")
 
 
 def with_children(path):
-    """A program that starts a child in its group and one outside it, and writes down all three ids."""
+    """A program that starts a child in its group and one outside it, and notes all three ids."""
     return f"""
 import os, subprocess, time
-children = [subprocess.Popen(["sleep", "300"], start_new_session=leaves) for leaves in (False, True)]
+children = [
+    subprocess.Popen(["sleep", "300"], start_new_session=leaves) for leaves in (False, True)
+]
 with open("ids", "w") as file:
     print(os.getpid(), *(child.pid for child in children), file=file)
 os.rename("ids", {str(path)!r})
@@ -173,23 +232,33 @@ def survivors(path):
     return [pid for pid in path.read_text().split() if Path("/proc", pid).exists()]
 
 
-@pytest.mark.parametrize("ending, passes", [("", True), ("os._exit(0)", False), ("while True: pass", False)])
+@pytest.mark.parametrize(
+    "ending, passes", [("", True), ("os._exit(0)", False), ("while True: pass", False)]
+)
 def test_children_are_cleaned_up(tmp_path, ending, passes):
-    assert sandbox.run([with_children(tmp_path / "ids") + ending], ["pass"], seconds=1) == [passes]
+    program = with_children(tmp_path / "ids") + ending
+    assert sandbox.run([program], ["pass"], seconds=1) == [passes]
     assert survivors(tmp_path / "ids") == []
 
 
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
 def test_stopping_the_caller_cleans_up(tmp_path, scratch, stop):
-    program = with_children(ids := tmp_path / "ids") + "time.sleep(300)"
+    ids = tmp_path / "ids"
+    program = with_children(ids) + "time.sleep(300)"
     script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     script += f"from examples import sandbox; sandbox.run([{program!r}], ['pass'], 100)"
-    options = dict(cwd=Path(__file__).parents[1], env=os.environ | {"TMPDIR": str(scratch)}, start_new_session=True)
-    with subprocess.Popen([sys.executable, "-c", script], **options) as caller:
+
+    with subprocess.Popen(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        start_new_session=True,
+    ) as caller:
         try:
             eventually(ids.exists)
         finally:
             os.killpg(caller.pid, getattr(signal, stop))  # to the whole group, as a terminal does
+
     if stop == "SIGKILL":  # The caller cannot wait for the keeper.
         eventually(lambda: not list(scratch.iterdir()))
     assert survivors(ids) == [] and not list(scratch.iterdir())
@@ -204,20 +273,30 @@ def test_a_broken_sandbox_is_an_error_not_a_wrong_answer(tmp_path, monkeypatch):
 # ---- Data ----
 
 
-def test_published_mbpp_is_cut_into_its_splits(published):
-    path, rows = published["mbpp"]
-    splits = TASK.load(path, path, True)
-    assert splits.test == rows[10:510] and splits.validation == rows[510:600]
+def test_published_mbpp_is_cut_into_its_splits(mbpp):
+    splits = TASK.load(mbpp.path, mbpp.path, True)
+    assert splits.test == mbpp.rows[10:510]
+    assert splits.validation == mbpp.rows[510:600]
+
     # 602 and 704 repeat the words of the test problems 217 and 248, and 872 those of 216.
-    assert sorted(row["task_id"] for row in splits.train) == sorted(set(range(601, 975)) - {602, 704, 872})
-    assert all(words in " ".join(splits.notes) for words in ("11 to 510", "601 to 974", "Left out 3"))
+    trained = sorted(row["task_id"] for row in splits.train)
+    assert trained == sorted(set(range(601, 975)) - {602, 704, 872})
+
+    notes = " ".join(splits.notes)
+    assert all(words in notes for words in ("11 to 510", "601 to 974", "Left out 3"))
 
 
-def test_only_the_needed_sets_are_fetched(published, monkeypatch):
-    files = {hashlib.sha256(Path(path).read_bytes()).hexdigest(): path for path, _ in published.values()}
+def test_only_the_needed_sets_are_fetched(humaneval, mbpp, monkeypatch):
+    paths = [humaneval.path, mbpp.path]
+    by_hash = {hashlib.sha256(Path(path).read_bytes()).hexdigest(): path for path in paths}
     asked = []
-    monkeypatch.setattr(code_task, "download", lambda url, sha256, flag: asked.append(flag) or files[sha256])
-    assert code_task.code_task("humaneval").load("", "", False).test == published["humaneval"][1]
+
+    def download(url, sha256, flag):
+        asked.append(flag)
+        return by_hash[sha256]
+
+    monkeypatch.setattr(code_task, "download", download)
+    assert code_task.code_task("humaneval").load("", "", False).test == humaneval.rows
     assert asked == ["--eval-data"]
     assert len(code_task.code_task("humaneval").load("", "", True).train) == 374
     assert len(TASK.load("", "", False).test) == 500
@@ -225,7 +304,10 @@ def test_only_the_needed_sets_are_fetched(published, monkeypatch):
 
 def test_other_files_are_taken_whole(tmp_path):
     rows = [DOUBLE | {"task_id": i, "text": f"Problem {i}."} for i in (1, 11, 601, 2000)]
-    splits = TASK.load(jsonl(tmp_path / "train.jsonl", rows), jsonl(tmp_path / "test.jsonl", [ROOT, DOUBLE]), True)
+    train = jsonl(tmp_path / "train.jsonl", rows)
+    test = jsonl(tmp_path / "test.jsonl", [ROOT, DOUBLE])
+
+    splits = TASK.load(train, test, True)
     assert splits.test == [ROOT, DOUBLE]
     assert sorted(splits.train + splits.validation, key=lambda row: row["task_id"]) == rows
 
@@ -273,12 +355,18 @@ def test_refusals_come_first(monkeypatch, flags, platform, named):
 
 @pytest.mark.parametrize("model", ["tiny", "llada-mini"])
 def test_end_to_end(request, tmp_path, model):
-    train = jsonl(tmp_path / "train.jsonl", [DOUBLE | {"text": f"Problem {i}."} for i in range(4)])
-    flags = ["--allow-code-execution", "--train-data", train, "--eval-data", jsonl(tmp_path / "test", [ROOT, DOUBLE])]
-    flags += (
-        ["--tiny"] if model == "tiny" else ["--model", str(request.getfixturevalue("shared") / "reference" / model)]
-    )
+    rows = [DOUBLE | {"text": f"Problem {i}."} for i in range(4)]
+    train = jsonl(tmp_path / "train.jsonl", rows)
+    test = jsonl(tmp_path / "test", [ROOT, DOUBLE])
+
+    flags = ["--allow-code-execution", "--train-data", train, "--eval-data", test]
     flags += ["--rounds=1", "--prompts=1", "--group-size=2", "--gen-length=8", "--block-length=4"]
+    if model == "tiny":
+        flags += ["--tiny"]
+    else:
+        flags += ["--model", str(request.getfixturevalue("shared") / "reference" / model)]
     code_task.main([*flags, "--out", str(tmp_path / "run")])
+
     summary = json.loads((tmp_path / "run/summary.json").read_text())
-    assert (summary["before"]["n"], summary["after"]["n"], summary["after"]["accuracy"]) == (2, 2, 0)
+    assert summary["before"]["n"] == summary["after"]["n"] == 2
+    assert summary["after"]["accuracy"] == 0
