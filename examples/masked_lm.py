@@ -1,10 +1,11 @@
-"""SPG on real pretrained weights, with no GPU: teach a BERT-style model to continue openings in a positive tone.
+"""SPG on real pretrained weights, with no GPU: teach a BERT-style model a positive tone.
 
     python -m examples.masked_lm                                  # DistilBERT
     python -m examples.masked_lm --model FacebookAI/roberta-base
 
-A masked language model already guesses the tokens behind masks, so it needs only a wrapper. The reward is a sentiment
-classifier's probability of "positive". It pays nothing for sense or variety: read the samples as well as the score.
+A masked language model already guesses the tokens behind masks, so it needs only a wrapper. It
+continues openings such as "the hotel was", and the reward is a sentiment classifier's probability
+of "positive". That pays nothing for sense or variety: read the samples as well as the score.
 """
 
 from functools import cache
@@ -12,15 +13,14 @@ from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import spg
 from tasks import Problem, Task, loader
 
-JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-TRAIN = "movie food service book room staff show game music trip city weather car phone class story ending driver"
-TEST = "hotel concert meeting flight coffee lecture beach doctor"
+# ---- The model ----
 
 
 class Denoiser(nn.Module):
@@ -28,38 +28,86 @@ class Denoiser(nn.Module):
 
     def __init__(self, bert: Any, tokenizer: Any) -> None:
         super().__init__()
-        self.bert, self.cls_id, self.context = bert.eval(), tokenizer.cls_token_id, 500  # eval: no dropout
-        self.mask_id, self.eos_id = tokenizer.mask_token_id, tokenizer.sep_token_id
+        self.mask_id = tokenizer.mask_token_id
+        self.eos_id = tokenizer.sep_token_id
+        self.context = 500
+
+        self.bert = bert.eval()  # no dropout
+        self.cls_id = tokenizer.cls_token_id
         self.full_stop = tokenizer.convert_tokens_to_ids(".")
-        layers = next(module for module in bert.requires_grad_(False).modules() if isinstance(module, nn.ModuleList))
-        layers[-2:].requires_grad_(True)  # Training only the top two layers halves the cost of an update.
+
+        # Training only the top two layers halves the cost of an update.
+        bert.requires_grad_(False)
+        layers = next(module for module in bert.modules() if isinstance(module, nn.ModuleList))
+        layers[-2:].requires_grad_(True)
 
     def forward(self, ids: Tensor, is_real: Tensor, at: Any, cache: Any = None) -> Tensor:
-        """The model knows `[CLS] a sentence . [SEP]`, from position 0. So frame each row, and pad it on the right."""
-        T, padding = ids.shape[1], (~is_real).sum(-1, keepdim=True)
-        columns, framed = torch.arange(T + 3, device=ids.device), nn.functional.pad(ids, (1, 2), value=self.eos_id)
+        """ids, is_real (n, T) -> the logits at `at`, which is (rows, columns)."""
+        padding = (~is_real).sum(-1, keepdim=True)  # (n, 1)
+        framed, is_attended = self.frame(ids, padding)
+
+        # Framing moved each token left by its row's padding, and right by one for [CLS].
+        rows, columns = at
+        framed_columns = columns - padding[rows, 0] + 1
+
+        def pick_positions(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            return inputs[0][rows, framed_columns]
+
+        # Picking them out just before the vocabulary's matrix spares most of the head's work.
+        head = self.bert.get_output_embeddings()
+        with head.register_forward_pre_hook(pick_positions):
+            return self.bert(input_ids=framed, attention_mask=is_attended).logits
+
+    def frame(self, ids: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
+        """Lay the rows out as the model met them in pretraining: as sentences, from position 0.
+
+            ids       pad    pad  a  b
+            framed    [CLS]  a    b  .  [SEP]  pad  pad
+
+        Returns the framed ids, and which of them are not padding: (n, T + 3) each.
+        """
+        # Make room for [CLS], and end with a full stop and [SEP].
+        framed = F.pad(ids, (1, 2), value=self.eos_id)
         framed[:, -2] = self.full_stop
-        framed = framed.gather(1, (columns + padding).clamp(max=T + 2))
+
+        # Slide each row left over its padding.
+        width = framed.shape[1]
+        source = torch.arange(width, device=ids.device) + padding  # (n, T + 3)
+        framed = framed.gather(1, source.clamp(max=width - 1))
         framed[:, 0] = self.cls_id
-        # Picking out the positions just before the vocabulary's matrix spares most of the head's work.
-        moved = (at[0], at[1] + 1 - padding[at[0], 0])
-        with self.bert.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][moved]):
-            return self.bert(input_ids=framed, attention_mask=columns < T + 3 - padding).logits
+        return framed, source < width
 
 
 @cache
 def load(name: str, kind: Any) -> tuple[Any, Any]:
+    """A model of this `kind` and its tokenizer, from the Hub or a folder."""
     with spg.reading(f"the model {name}"):
         model = kind.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
-        return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return model, tokenizer
+
+
+# ---- The task ----
+
+JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+# What the openings are about.
+TRAIN = (
+    "movie food service book room staff show game music "
+    "trip city weather car phone class story ending driver"
+)
+TEST = "hotel concert meeting flight coffee lecture beach doctor"
 
 
 @cache
 @torch.no_grad()
 def judged(sentence: str) -> float:
+    """The classifier's probability that a sentence is positive."""
     judge, tokenizer = load(JUDGE, AutoModelForSequenceClassification)
-    logits = judge(**tokenizer(sentence, return_tensors="pt", truncation=True)).logits
-    return logits.softmax(-1)[0, judge.config.label2id["POSITIVE"]].item()
+    inputs = tokenizer(sentence, return_tensors="pt", truncation=True)
+    probabilities = judge(**inputs).logits.softmax(-1)  # (1, labels)
+    positive = judge.config.label2id["POSITIVE"]
+    return probabilities[0, positive].item()
 
 
 def positivity(problem: Problem, text: str) -> float:
@@ -67,38 +115,72 @@ def positivity(problem: Problem, text: str) -> float:
 
 
 def openings(subjects: str) -> list[Problem]:
-    return [{"opening": " ".join(words)} for words in product(("the", "our"), subjects.split(), ("was", "seemed"))]
+    phrases = product(("the", "our"), subjects.split(), ("was", "seemed"))
+    return [{"opening": " ".join(words)} for words in phrases]
 
 
-SETTINGS = dict(rounds=20, prompts=4, updates=1, gen_length=4, block_length=2, temperature=1.0, light_masking=0.0)
+def variety(problems: list[Problem], texts: list[str]) -> dict[str, float]:
+    """The reward would not mind one stock phrase for every opening, so watch for that."""
+    return {"distinct_share": len(set(texts)) / len(texts)}
+
+
+SETTINGS = {
+    "model": "distilbert/distilbert-base-uncased",
+    "rounds": 20,
+    "prompts": 4,
+    "updates": 1,
+    "lr": 1e-4,
+    "light_masking": 0.0,
+    "gen_length": 4,
+    "block_length": 2,
+    "denoise_steps": 4,
+    "temperature": 1.0,
+    "eval_every": 0,
+    "save_every": 50,
+}
 TASK = Task(
-    "positive",
-    loader(lambda: openings(TRAIN), lambda: openings(TEST), lambda row: {"opening": row["opening"]}),
+    name="positive",
+    load=loader(
+        train=lambda: openings(TRAIN),
+        test=lambda: openings(TEST),
+        parse=lambda row: {"opening": row["opening"]},
+    ),
     prompt=lambda problem: problem["opening"],
     reward=positivity,
     is_correct=lambda problem, text: positivity(problem, text) > 0.5,
-    defaults=SETTINGS
-    | dict(model="distilbert/distilbert-base-uncased", denoise_steps=4, lr=1e-4, eval_every=0, save_every=50),
-    figures=lambda problems, texts: {"distinct_share": len(set(texts)) / len(texts)},
+    defaults=SETTINGS,
+    figures=variety,
 )
 
 
+# ---- The command ----
+
+
 def show(when: str, model: Denoiser, tokenizer: Any, s: spg.Settings) -> None:
+    """Print how the model continues a few of the test openings."""
     texts = [problem["opening"] for problem in openings(TEST)[::7]]
     prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    rows = spg.generate(model, prompts, s.gen_length, s.denoise_steps, s.block_length).tolist()
-    spg.say("\n  ".join([f"{when}:", *(f"{text} | {tokenizer.decode(row)}" for text, row in zip(texts, rows))]))
+    completions = spg.generate(model, prompts, s.gen_length, s.denoise_steps, s.block_length)
+
+    spg.say(f"{when}:")
+    for text, tokens in zip(texts, completions.tolist()):
+        spg.say(f"  {text} | {tokenizer.decode(tokens)}")
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
-    settings = spg.parse_flags(TASK, argv)[1]
+    _, settings = spg.parse_flags(TASK, argv)
+
+    # Check the flags, then load both models, so that any fault shows before training.
     with spg.one_line_failures(settings):
         spg.check_settings(settings)
         if settings.cache or settings.adapter or settings.tiny:
-            raise spg.InputError("--cache, --adapter and --tiny do not apply to a masked language model")
+            raise spg.InputError(
+                "--cache, --adapter and --tiny do not apply to a masked language model"
+            )
         bert, tokenizer = load(settings.model, AutoModelForMaskedLM)
         load(JUDGE, AutoModelForSequenceClassification)
     model = Denoiser(bert, tokenizer)
+
     show("Before", model, tokenizer, settings)
     summary = spg.train(TASK, model, tokenizer, settings=settings)
     show("After", model, tokenizer, settings)
