@@ -1,163 +1,311 @@
-"""The paper's experiments at tiny scale: every method from the same warm starts, with the same budget of rollouts.
+"""The paper's experiments at tiny scale: every method gets the same warm starts and rollout budget.
 
     python -m experiments.ablate        # runs what is missing from --out, on all cores
     python -m experiments.report        # turns the results into tables and plots
 
-Each method's learning rate is chosen on validation, from the same three. Only the chosen one ever sees the test set.
+Each method's learning rate is chosen on validation, from the same three. Only the chosen one ever
+sees the test set.
 """
 
 import argparse
+import io
 import json
 import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 import spg
 from experiments.baselines import METHODS
 from tasks import TAGGED, TASKS, Problem, Splits, Task
 
-LEARNING_RATES = (1e-4, 3e-4, 1e-3)
+# ---- What is compared ----
 
 
 def blind_guess(problem: Problem, rng: Random) -> str:
-    """A teacher who never looks at the solution: it keeps the clues and fills the blanks at random."""
-    return TAGGED % "".join(rng.choice("1234") if clue == "0" else clue for clue in problem["puzzle"])
+    """A teacher who never sees the solution: it keeps the clues and fills the blanks at random."""
+    cells = [rng.choice("1234") if cell == "0" else cell for cell in problem["puzzle"]]
+    return TAGGED % "".join(cells)
 
 
 def shuffled_advantages(rewards: Tensor) -> Tensor:
-    """The control: the right advantages, on the wrong completions. Whatever it gains does not come from rewards."""
-    return spg.group_advantages(rewards.gather(1, torch.rand(rewards.shape).argsort(1)))
+    """The control: the right advantages, on the wrong completions.
+
+    Whatever it gains does not come from rewards.
+    """
+    random_order = torch.rand(rewards.shape).argsort(1)  # (prompts, g)
+    return spg.group_advantages(rewards.gather(1, random_order))
 
 
-STARTS = {  # the warm starts: a task, and its flags
+# The warm starts: a task, and its flags.
+STARTS = {
     "sudoku": (TASKS["sudoku"], ""),
     "countdown": (TASKS["countdown"], ""),
     "blind": (replace(TASKS["sudoku"], demonstrate=blind_guess), "--warm-steps 400"),
 }
 VARIANTS = METHODS | {
     "shuffled-rewards": lambda: (spg.spg_loss, shuffled_advantages),
-    "cache": METHODS["spg"],
+    "cache": METHODS["spg"],  # `run` adds the flag.
 }
+LEARNING_RATES = (1e-4, 3e-4, 1e-3)
 
 
 @dataclass
 class Study:
-    start: str
+    start: str  # one of STARTS
     flags: str
-    seeds: dict[str, int]  # for each variant
+    seeds: dict[str, int]  # how many, for each variant
     learning_rates: tuple[float, ...] = LEARNING_RATES
     block_lengths: tuple[int, ...] = ()  # under which to test the headline methods again
 
 
 HEADLINE = ("spg", "d1", "wd1", "unigrpo")
-ALL = dict.fromkeys(HEADLINE, 5) | dict.fromkeys(("elbo", "eubo", "no-negatives", "random-masks"), 3)
-# Two updates a round, so that the baselines' ratios and clipping take part. Four blocks, so that the maskers differ.
+ABLATIONS = ("elbo", "eubo", "no-negatives", "random-masks")
+ALL = dict.fromkeys(HEADLINE, 5) | dict.fromkeys(ABLATIONS, 3)
+
+# Two updates a round, so that the baselines' ratios and clipping take part. Four blocks, so that
+# the maskers differ.
 SUDOKU = "--updates 2 --prompts 8 --lr-half-life 40 --block-length 5 --denoise-steps 4"
+
 STUDIES = {
-    "default": Study("sudoku", "", dict.fromkeys(("spg", "cache", "shuffled-rewards"), 3), learning_rates=(1.3e-4,)),
-    "sudoku": Study("sudoku", f"{SUDOKU} --rounds 16 --eval-steps 20", ALL, block_lengths=(5, 10, 20)),
-    "countdown": Study("countdown", "--updates 2 --rounds 30 --prompts 8", ALL, block_lengths=(2, 4, 8)),
-    "blind": Study("blind", f"{SUDOKU} --rounds 30", dict.fromkeys(HEADLINE, 3)),
+    "default": Study(
+        start="sudoku",
+        flags="",
+        seeds={"spg": 3, "cache": 3, "shuffled-rewards": 3},
+        learning_rates=(1.3e-4,),
+    ),
+    "sudoku": Study(
+        start="sudoku",
+        flags=f"{SUDOKU} --rounds 16 --eval-steps 20",
+        seeds=ALL,
+        block_lengths=(5, 10, 20),
+    ),
+    "countdown": Study(
+        start="countdown",
+        flags="--updates 2 --rounds 30 --prompts 8",
+        seeds=ALL,
+        block_lengths=(2, 4, 8),
+    ),
+    "blind": Study(
+        start="blind",
+        flags=f"{SUDOKU} --rounds 30",
+        seeds=dict.fromkeys(HEADLINE, 3),
+    ),
 }
+
+
+# ---- The two kinds of job: `warm` and `run`. Each returns the contents of one file. ----
 
 
 @cache
 def data_for(start: str) -> tuple[Task, Splits]:
-    task = STARTS[start][0].for_tiny()
-    return task, task.load("", "", True)
+    task, _ = STARTS[start]
+    tiny_task = task.for_tiny()
+    return tiny_task, tiny_task.load("", "", True)  # the built-in splits, for training
 
 
 def make_trainer(start: str, seed: int, flags: str, variant: str = "spg") -> spg.Trainer:
-    settings = spg.parse_flags(STARTS[start][0], f"--tiny --seed {seed} {flags}".split())[1]
+    task, _ = STARTS[start]
+    _, settings = spg.parse_flags(task, f"--tiny --seed {seed} {flags}".split())
+    tiny_task, _ = data_for(start)
+    loss, advantage = VARIANTS[variant]()
+
     torch.manual_seed(seed)
-    return spg.Trainer(data_for(start)[0], spg.tiny_model(), spg.TinyTokenizer(), settings, *VARIANTS[variant]())
+    model = spg.tiny_model()
+    return spg.Trainer(tiny_task, model, spg.TinyTokenizer(), settings, loss, advantage)
 
 
 def warm(out: Path, start: str, seed: int) -> bytes:
-    trainer = make_trainer(start, seed, STARTS[start][1])
-    spg.warm_start(trainer, data_for(start)[1].train)
-    return safetensors.torch.save(trainer.model.state_dict())
+    """Make the weights from which every variant starts, for one seed."""
+    _, flags = STARTS[start]
+    _, data = data_for(start)
+    trainer = make_trainer(start, seed, flags)
+    spg.warm_start(trainer, data.train)
+    weights = cast(nn.Module, trainer.model).state_dict()
+    return safetensors.torch.save(weights)
 
 
-def run(out: Path, name: str, variant: str, seed: int, lr: float, split: str) -> list[dict[str, Any]]:
-    """Train one variant, and score it on `split`. With the variant "start", score the warm start as it is."""
-    study, data = STUDIES[name], data_for(STUDIES[name].start)[1]
-    flags = f"{study.flags} --lr {lr}" + " --cache" * (variant == "cache")
-    trainer = make_trainer(study.start, seed, flags, "spg" if variant == "start" else variant)
-    trainer.model.load_state_dict(safetensors.torch.load_file(out / f"{study.start}-{seed}.safetensors"))
-    s, rng = trainer.settings, Random(seed)
-    rounds = [] if variant == "start" else range(1, s.rounds + 1)
-    rewards = [trainer.run_round(rng.sample(data.train, s.prompts), round)["reward"] for round in rounds]
-    score, samplers = trainer.evaluate(getattr(data, split), split)[0], {}
-    for B in study.block_lengths if split == "test" and variant in HEADLINE and seed < 3 else ():
+def run(
+    out: Path, name: str, variant: str, seed: int, lr: float, split: str
+) -> list[dict[str, Any]]:
+    """Train one variant, and score it on `split`. The variant "start" is scored untrained."""
+    study = STUDIES[name]
+    _, data = data_for(study.start)
+    is_trained = variant != "start"
+
+    # Begin from this seed's warm start.
+    flags = f"{study.flags} --lr {lr}"
+    if variant == "cache":
+        flags += " --cache"
+    trainer = make_trainer(study.start, seed, flags, variant if is_trained else "spg")
+    weights = safetensors.torch.load_file(path_of(out, (warm, study.start, seed)))
+    cast(nn.Module, trainer.model).load_state_dict(weights)
+
+    # Train, and score.
+    rewards = []
+    if is_trained:
+        rewards = train_rounds(trainer, data.train, seed)
+    score, _ = trainer.evaluate(getattr(data, split), split)
+
+    # See whether what the headline methods learnt carries over to other samplers.
+    samplers = {}
+    if split == "test" and variant in HEADLINE and seed < 3:
+        samplers = accuracy_by_sampler(trainer, data.test, study.block_lengths)
+
+    result = {
+        "study": name,
+        "variant": variant,
+        "seed": seed,
+        "lr": lr,
+        "split": split,
+        "score": score,
+        "rewards": rewards,
+        "samplers": samplers,
+    }
+    return [result]
+
+
+def train_rounds(trainer: spg.Trainer, problems: list[Problem], seed: int) -> list[float]:
+    """Returns each round's mean reward. The seed alone picks the prompts, whatever the variant."""
+    rng = Random(seed)
+    rewards = []
+    for round in range(1, trainer.settings.rounds + 1):
+        drawn = rng.sample(problems, trainer.settings.prompts)
+        metrics = trainer.run_round(drawn, round)
+        rewards.append(metrics["reward"])
+    return rewards
+
+
+def accuracy_by_sampler(
+    trainer: spg.Trainer, problems: list[Problem], block_lengths: tuple[int, ...]
+) -> dict[str, float]:
+    """Test under each block length, in both orders of revealing. Changes the trainer's settings."""
+    accuracies = {}
+    for block_length in block_lengths:
         for order in ("confidence", "random"):
-            trainer.settings = replace(s, block_length=B, random_order=order == "random", eval_steps=8)
-            samplers[f"{B}, {order}"] = trainer.evaluate(data.test, "test")[0]["accuracy"]
-    key = {"study": name, "variant": variant, "seed": seed, "lr": lr, "split": split}
-    return [key | {"score": score, "rewards": rewards, "samplers": samplers}]
+            trainer.settings = replace(
+                trainer.settings,
+                block_length=block_length,
+                random_order=order == "random",
+                eval_steps=8,
+            )
+            score, _ = trainer.evaluate(problems, "test")
+            accuracies[f"{block_length}, {order}"] = score["accuracy"]
+    return accuracies
 
 
-def start_worker() -> None:
-    torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    spg.progress = partial(tqdm, disable=True)
+# ---- Running the jobs. A job is a tuple: `warm` or `run`, then its arguments after `out`. ----
 
 
 def path_of(out: Path, job: tuple) -> Path:
-    return out / ("-".join(map(str, job[1:])) + (".safetensors" if job[0] is warm else ".json"))
+    """A job's file is named after its arguments."""
+    function, *arguments = job
+    stem = "-".join(str(argument) for argument in arguments)
+    suffix = ".safetensors" if function is warm else ".json"
+    return out / (stem + suffix)
 
 
 def do(out: Path, job: tuple) -> tuple[Path, Any]:
-    return path_of(out, job), job[0](out, *job[1:])
+    """Run one job. Returns its file's path and contents."""
+    function, *arguments = job
+
+    # Drop the job's own progress bars, which would scribble over the one that counts the jobs.
+    with redirect_stderr(io.StringIO()):
+        contents = function(out, *arguments)
+    return path_of(out, job), contents
+
+
+def finish(out: Path, label: str, jobs: list[tuple], spread: Callable) -> None:
+    """Do the jobs whose files are missing, so that a second call skips what is finished."""
+    todo = [job for job in jobs if not path_of(out, job).exists()]
+    results = spread(partial(do, out), todo)
+
+    already_done = len(jobs) - len(todo)
+    for path, contents in tqdm(results, desc=label, total=len(jobs), initial=already_done):
+        spg.write(path, contents)
+
+
+def choose_learning_rates(out: Path, name: str, spread: Callable) -> dict[str, float]:
+    """Each variant's best rate on validation, with seed 0."""
+    variants = STUDIES[name].seeds.keys()
+    rates = STUDIES[name].learning_rates
+    if len(rates) == 1:
+        return dict.fromkeys(variants, rates[0])
+
+    def trial(variant: str, lr: float) -> tuple:
+        return (run, name, variant, 0, lr, "validation")
+
+    def merit(variant: str, lr: float) -> tuple[float, float]:
+        path = path_of(out, trial(variant, lr))
+        score = json.loads(path.read_bytes())["score"]
+        return score["accuracy"], score["reward"]  # The reward breaks ties.
+
+    trials = [trial(variant, lr) for variant in variants for lr in rates]
+    finish(out, f"{name}: learning rates", trials, spread)
+    return {variant: max(rates, key=partial(merit, variant)) for variant in variants}
 
 
 def run_all(out: Path, names: list[str], spread: Callable) -> None:
-    """A job is a function and its arguments. Its result is one file, so a second call skips what is finished."""
-
-    def finish(label: str, jobs: list[tuple]) -> None:
-        todo = [job for job in jobs if not path_of(out, job).exists()]
-        for path, result in tqdm(spread(partial(do, out), todo), label, len(jobs), initial=len(jobs) - len(todo)):
-            spg.write(path, result)
-
-    def merit(name: str, variant: str, lr: float) -> tuple[float, float]:
-        score = json.loads(path_of(out, (run, name, variant, 0, lr, "validation")).read_bytes())["score"]
-        return score["accuracy"], score["reward"]
-
+    """Run these studies. `spread` works like `map`, and may share the jobs among processes."""
     for name in names:
         study = STUDIES[name]
-        seeds, rates = range(max(study.seeds.values())), study.learning_rates
-        finish(f"{name}: warm starts", [(warm, study.start, seed) for seed in seeds])
-        chosen = dict.fromkeys(study.seeds, rates[0])
-        if len(rates) > 1:
-            finish(f"{name}: learning rates", [(run, name, v, 0, lr, "validation") for v in chosen for lr in rates])
-            chosen = {variant: max(rates, key=partial(merit, name, variant)) for variant in chosen}
-        jobs = [(run, name, v, seed, chosen[v], "test") for v, count in study.seeds.items() for seed in range(count)]
-        finish(f"{name}: tests", jobs + [(run, name, "start", seed, 0, "test") for seed in seeds])
+        every_seed = range(max(study.seeds.values()))
+
+        # 1. Make a warm start for each seed.
+        warm_starts = [(warm, study.start, seed) for seed in every_seed]
+        finish(out, f"{name}: warm starts", warm_starts, spread)
+
+        # 2. Tune each variant.
+        best_lr = choose_learning_rates(out, name, spread)
+
+        # 3. Train and test each variant on each of its seeds. Test the warm starts too.
+        tests = []
+        for variant, count in study.seeds.items():
+            for seed in range(count):
+                tests.append((run, name, variant, seed, best_lr[variant], "test"))
+        for seed in every_seed:
+            tests.append((run, name, "start", seed, 0, "test"))
+        finish(out, f"{name}: tests", tests, spread)
+
+
+# ---- The command ----
+
+
+def start_worker() -> None:
+    torch.set_num_threads(1)  # There is a worker for each core.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--out", type=Path, default="runs/ablate", help="[%(default)s]")
-    parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES), help="[all]")
-    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes [%(default)s]")
+    parser.add_argument(
+        "--studies", nargs="+", choices=STUDIES, default=list(STUDIES), help="[all]"
+    )
+    parser.add_argument(
+        "--workers", type=int, default=os.cpu_count(), help="processes [%(default)s]"
+    )
     flags = parser.parse_args(argv)
     if flags.workers < 1:
         sys.exit("error: --workers must be at least 1")
+
     try:
         flags.out.mkdir(parents=True, exist_ok=True)
-        with get_context("spawn").Pool(flags.workers, start_worker) as pool:
+        with get_context("spawn").Pool(flags.workers, initializer=start_worker) as pool:
             run_all(flags.out, flags.studies, pool.imap_unordered)
     except OSError as error:
         sys.exit(f"error: --out {flags.out}: {error}")

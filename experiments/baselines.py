@@ -1,9 +1,12 @@
-"""The paper's baselines (D1, WD1, UniGRPO) and its ablations of SPG, each as a loss and an advantage function.
+"""The paper's baselines (D1, WD1, UniGRPO) and its ablations of SPG.
 
     python -m experiments.baselines --method d1 --task sudoku        # and any other flag of spg.py
 
-Shape letters are those of spg.py. l_i is the log-probability of the true token i, and A the advantage. The baselines
-score one masked copy of each completion per update, so --copies, --beta and --omega do not affect them.
+Each method is a loss and an advantage function. The baselines score one masked copy of each
+completion per update, so --copies, --beta and --omega do not affect them.
+
+l_i is the log-probability of the true token i, and A the advantage. Shapes: n completions (g per
+prompt) of L tokens. A round takes mu updates.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -26,55 +30,99 @@ from spg import Completion, Loss, LossValue, Model, Update
 
 Advantage = Callable[[Tensor], Tensor]  # rewards (prompts, g) -> (prompts, g)
 Weights = dict[str, Tensor]
-CLIP, KL_WEIGHT = 0.5, 0.04  # D1's. The SPG paper gives none for its UniGRPO runs, so we use these there too.
 
-# ---- What stands in for log pi. Both functions give l (n, L), which is 0 where not scored, and is_scored (n, L). ----
-
-
-def score_masks(model: Model, batch: list[Completion], update: Update, masks: list, light: float) -> tuple[Tensor, ...]:
-    """Score one copy of each completion under its mask, with a share `light` of the prompt masked."""
-    once, remaining = replace(update.settings, copies=1, light_masking=light), iter(masks)
-    logp, is_masked, is_valid = spg.masked_logp(
-        model, batch, replace(update, settings=once), lambda *_: [next(remaining)]
-    )
-    return logp[0], is_masked[0] & is_valid
+# These are D1's. The SPG paper gives none for its UniGRPO runs, so we use them there too.
+CLIP = 0.5
+KL_WEIGHT = 0.04
 
 
-def one_step(model: Model, batch: list[Completion], update: Update) -> tuple[Tensor, ...]:
-    """D1's and WD1's estimate: mask the whole completion and a little of the prompt, and guess every token at once."""
-    return score_masks(model, batch, update, [[True] * len(c.tokens) for c in batch], update.settings.light_masking)
+# ---- What stands in for log pi ----
 
 
-def rising_masks(model: Model, batch: list[Completion], update: Update) -> tuple[Tensor, ...]:
-    """UniGRPO's estimate: a clean prompt, and a masked share that rises from a random start to 1 over the mu updates.
+class Estimate(NamedTuple):
+    logp: Tensor  # (n, L): l, which is 0 where not scored
+    is_scored: Tensor  # (n, L)
 
-    With mu = 1 the share stays at its start: ending at 1 would turn this into the one-step estimate.
-    """
-    s, masks = update.settings, []
-    for c in batch:
-        start = Random(f"share {s.seed} {update.round} {c.index // s.group_size}").random()  # one for each group
-        share = 1 - (1 - start) * (1 - update.number / max(s.updates - 1, 1))
-        rng, length = Random(f"rising masks {s.seed} {update.round} {update.number} {c.index}"), len(c.tokens)
-        chosen = set(rng.sample(range(length), max(math.ceil(share * length), 1)))
-        masks.append([i in chosen for i in range(length)])
+
+def score_masks(
+    model: Model, batch: list[Completion], update: Update, masks: list[list[bool]], light: float
+) -> Estimate:
+    """Score one copy of each completion under its mask, masking a share `light` of the prompt."""
+    settings = replace(update.settings, copies=1, light_masking=light)
+    update = replace(update, settings=settings)
+
+    # `masked_logp` calls its masker once for each completion, in order.
+    remaining = iter(masks)
+
+    def next_mask(*_: object) -> list[list[bool]]:
+        return [next(remaining)]
+
+    logp, is_masked, is_valid = spg.masked_logp(model, batch, update, next_mask)
+    return Estimate(logp=logp[0], is_scored=is_masked[0] & is_valid)  # Copy 0 is the only one.
+
+
+def one_step(model: Model, batch: list[Completion], update: Update) -> Estimate:
+    """D1's and WD1's estimate: guess the whole completion at once, from a lightly masked prompt."""
+    masks = [[True] * len(completion.tokens) for completion in batch]
+    return score_masks(model, batch, update, masks, light=update.settings.light_masking)
+
+
+def rising_masks(model: Model, batch: list[Completion], update: Update) -> Estimate:
+    """UniGRPO's estimate: a clean prompt, and a random mask that grows with each update."""
+    masks = [rising_mask(completion, update) for completion in batch]
     return score_masks(model, batch, update, masks, light=0.0)
 
 
-# ---- GRPO's objective, and the two earlier policies that it compares with. ----
+def rising_mask(completion: Completion, update: Update) -> list[bool]:
+    """Mask a share of the tokens that rises from a random start to 1 over the mu updates.
+
+    With mu = 1 the share stays at its start: ending at 1 would make this the one-step estimate.
+    """
+    settings = update.settings
+
+    # A group's completions share one start.
+    group = completion.index // settings.group_size
+    start = Random(f"share {settings.seed} {update.round} {group}").random()
+    progress = update.number / max(settings.updates - 1, 1)  # from 0 to 1
+    share = 1 - (1 - start) * (1 - progress)
+
+    # Each completion draws its own positions, and at least one.
+    rng = Random(f"rising masks {settings.seed} {update.round} {update.number} {completion.index}")
+    length = len(completion.tokens)
+    count = max(math.ceil(share * length), 1)
+    chosen = set(rng.sample(range(length), count))
+    return [i in chosen for i in range(length)]
+
+
+# ---- GRPO's objective, and the two earlier policies that it compares with ----
 
 
 def clipped_objective(logp: Tensor, old: Tensor, ref: Tensor, advantages: Tensor) -> Tensor:
-    """Each token's loss. logp, old, ref (n, L), advantages (n,) -> (n, L).
+    """Each token's loss.
 
-    -min(r A, clip(r, 0.5, 1.5) A) + 0.04 (e^d - d - 1),    r = exp(l - l_old),    d = l_ref - l
+        -min(r A, clip(r, 0.5, 1.5) A) + 0.04 (e^d - d - 1),   r = exp(l - l_old),   d = l_ref - l
+
+    logp, old, ref (n, L), advantages (n,) -> (n, L)
     """
-    r, d, A = (logp - old).exp(), ref - logp, advantages[:, None]
-    return -torch.minimum(r * A, r.clamp(1 - CLIP, 1 + CLIP) * A) + KL_WEIGHT * (d.expm1() - d)
+    A = advantages[:, None]
+    r = (logp - old).exp()
+    d = ref - logp
+
+    # Clipping takes away the gain from moving far from the policy that sampled the batch.
+    gain = torch.minimum(r * A, r.clamp(1 - CLIP, 1 + CLIP) * A)
+
+    # This estimate of the KL divergence from the model before RL is never negative.
+    divergence = d.expm1() - d
+    return -gain + KL_WEIGHT * divergence
 
 
 def snapshot(model: Model) -> Weights:
-    """Copy the weights that train. With LLaDA those are the adapter's, and the frozen base is shared."""
-    return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+    """Copy the weights that train. With LLaDA those are the adapter's, and the base is shared."""
+    return {
+        name: weight.detach().clone()
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
 
 
 @contextmanager
@@ -93,16 +141,24 @@ def swapped(model: Model, weights: Weights) -> Iterator[None]:
 
 
 def reference_weights(model: Model, update: Update) -> Weights:
-    """The weights before RL. A resumed model has lost them, so round 1 leaves them in the run's folder."""
-    path, weights = Path(update.settings.out, "reference.safetensors"), snapshot(model)
-    if update.settings.out and update.round == 1:
+    """The weights before RL. A resumed model has lost them, so the run's folder keeps them."""
+    weights = snapshot(model)
+    if not update.settings.out:  # With no folder there is no resuming.
+        return weights
+
+    # In round 1 the model still has them.
+    path = Path(update.settings.out, "reference.safetensors")
+    if update.round == 1:
         spg.write(path, safetensors.torch.save(weights))
-    elif update.settings.out:
-        with spg.reading(source := f"--resume: the model before RL, {path},"):
-            saved = safetensors.torch.load_file(path)
-        spg.check_fit(source, saved, weights)
-        for name, tensor in weights.items():
-            tensor.copy_(saved[name])
+        return weights
+
+    # The run has been resumed. Copying into the snapshot puts each tensor on its device.
+    source = f"--resume: the model before RL, {path},"
+    with spg.reading(source):
+        saved = safetensors.torch.load_file(path)
+    spg.check_fit(source, saved, weights)
+    for name, tensor in weights.items():
+        tensor.copy_(saved[name])
     return weights
 
 
@@ -114,18 +170,36 @@ class History:
         self.old: Weights = {}
         self.ref: Weights = {}
 
-    def token_losses(self, estimate: Callable, model: Model, batch: list[Completion], update: Update) -> tuple:
-        """The clipped objective, 0 where not scored, and is_scored: (n, L) each. All three policies see one mask."""
-        if update.round != self.round:  # This is the round's first micro-batch, so no step has been taken yet.
-            self.round, self.old = update.round, snapshot(model) if update.settings.updates > 1 else {}
-            self.ref = self.ref or reference_weights(model, update)
+    def start_round(self, model: Model, update: Update) -> None:
+        self.round = update.round
+
+        # Only a round's later updates need the old policy.
+        self.old = snapshot(model) if update.settings.updates > 1 else {}
+        if not self.ref:
+            self.ref = reference_weights(model, update)
+
+    def token_losses(
+        self, estimate: Callable, model: Model, batch: list[Completion], update: Update
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the clipped objective, 0 where not scored, and is_scored: (n, L) each."""
+        # At a round's first micro-batch no step has been taken, so the model is the old policy.
+        if update.round != self.round:
+            self.start_round(model, update)
+
+        # Score under the three policies. The update seeds the masks, so all three see the same.
         with swapped(model, self.ref):
-            ref = estimate(model, batch, update)[0]
-        with swapped(model, self.old):  # At update 0 the old policy is the current one, which saves a pass.
-            old = estimate(model, batch, update)[0] if update.number else None
-        logp, is_scored = estimate(model, batch, update)
-        advantages = logp.new_tensor([c.advantage for c in batch])
-        losses = clipped_objective(logp, logp.detach() if old is None else old, ref, advantages)
+            ref, _ = estimate(model, batch, update)
+        if update.number == 0:
+            # The old policy is still the current one, which saves a pass.
+            logp, is_scored = estimate(model, batch, update)
+            old = logp.detach()
+        else:
+            with swapped(model, self.old):
+                old, _ = estimate(model, batch, update)
+            logp, is_scored = estimate(model, batch, update)
+
+        advantages = logp.new_tensor([completion.advantage for completion in batch])
+        losses = clipped_objective(logp, old, ref, advantages)
         return losses.where(is_scored, 0), is_scored
 
 
@@ -133,30 +207,42 @@ class History:
 
 
 def d1_loss(history: History, model: Model, batch: list[Completion], update: Update) -> LossValue:
-    """D1 (diffu-GRPO): the clipped objective on the one-step estimate, averaged over all the update's tokens."""
+    """D1 (diffu-GRPO): the clipped objective on the one-step estimate, averaged over all tokens."""
     losses, _ = history.token_losses(one_step, model, batch, update)
     return losses.sum() / update.total_tokens, {}
 
 
-def unigrpo_loss(history: History, model: Model, batch: list[Completion], update: Update) -> LossValue:
-    """UniGRPO: the clipped objective on random masks, averaged over a completion's scored tokens, then completions."""
+def unigrpo_loss(
+    history: History, model: Model, batch: list[Completion], update: Update
+) -> LossValue:
+    """UniGRPO: the clipped objective on random masks. Every completion counts the same."""
     losses, is_scored = history.token_losses(rising_masks, model, batch, update)
-    return (losses.sum(-1) / is_scored.sum(-1)).sum() / update.total_completions, {}
+    per_completion = losses.sum(-1) / is_scored.sum(-1)  # (n,)
+    return per_completion.sum() / update.total_completions, {}
 
 
 def standardised_advantages(rewards: Tensor) -> Tensor:
     """UniGRPO's: A / the group's standard deviation."""
     advantages = spg.group_advantages(rewards)
-    return advantages / advantages.square().sum(-1, keepdim=True).div(rewards.shape[-1] - 1).sqrt().clamp(min=1e-6)
+    g = rewards.shape[-1]
+    variance = advantages.square().sum(-1, keepdim=True) / (g - 1)
+
+    # A group of equal rewards would give 0 / 0.
+    return advantages / variance.sqrt().clamp(min=1e-6)
 
 
 def wd1_loss(model: Model, batch: list[Completion], update: Update) -> LossValue:
-    """WD1: -sum_j weight_j sum_i l_ji on the one-step estimate, with no ratio, KL term or division by length."""
-    batch = [c for c in batch if c.advantage != 0]
+    """WD1: -sum_j weight_j sum_i l_ji, on the one-step estimate.
+
+    There is no ratio, KL term or division by length.
+    """
+    batch = [completion for completion in batch if completion.advantage != 0]
     if not batch:
         return torch.zeros(()), {}
+
     logp, _ = one_step(model, batch, update)
-    return -(logp.new_tensor([c.advantage for c in batch]) * logp.sum(-1)).sum(), {}
+    weights = logp.new_tensor([completion.advantage for completion in batch])  # (n,)
+    return -(weights * logp.sum(-1)).sum(), {}
 
 
 def wd1_weights(rewards: Tensor) -> Tensor:
@@ -165,12 +251,15 @@ def wd1_weights(rewards: Tensor) -> Tensor:
     return advantages.softmax(-1) - (-advantages).softmax(-1)
 
 
-# ---- The ablations. ----
+# ---- The ablations ----
 
 
-def fixed_omega_loss(omega: float, model: Model, batch: list[Completion], update: Update) -> LossValue:
-    """SPG whatever --omega says: 0 scores bad completions with the ELBO alone, and 1 with the EUBO alone."""
-    return spg.spg_loss(model, batch, replace(update, settings=replace(update.settings, omega=omega)))
+def fixed_omega_loss(
+    omega: float, model: Model, batch: list[Completion], update: Update
+) -> LossValue:
+    """SPG whatever --omega says: 0 scores bad completions by the ELBO alone, and 1 by the EUBO."""
+    settings = replace(update.settings, omega=omega)
+    return spg.spg_loss(model, batch, replace(update, settings=settings))
 
 
 def positive_advantages(rewards: Tensor) -> Tensor:
@@ -178,7 +267,9 @@ def positive_advantages(rewards: Tensor) -> Tensor:
     return spg.group_advantages(rewards).clamp(min=0)
 
 
-# Each entry makes a new (loss, advantage function) for `spg.train`, since a History belongs to one run.
+# ---- The command ----
+
+# Each entry makes a new loss and advantage function, since a History belongs to one run.
 METHODS: dict[str, Callable[[], tuple[Loss, Advantage]]] = {
     "spg": lambda: (spg.spg_loss, spg.group_advantages),
     "elbo": lambda: (partial(fixed_omega_loss, 0.0), spg.group_advantages),
@@ -193,13 +284,16 @@ METHODS: dict[str, Callable[[], tuple[Loss, Advantage]]] = {
 
 @dataclass
 class Settings(spg.Settings):
-    method: str = spg.flag("method", "spg", f"one of {', '.join(METHODS)}; elbo and eubo ignore --omega")
+    method: str = spg.flag(
+        "method", "spg", f"one of {', '.join(METHODS)}; elbo and eubo ignore --omega"
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
     task, settings = spg.parse_flags(argv=argv, kind=Settings)
     if settings.method not in METHODS:
         sys.exit(f"error: --method must be one of {', '.join(METHODS)}, not {settings.method!r}")
+
     loss, advantage = METHODS[settings.method]()
     spg.train(task, loss=loss, advantage=advantage, settings=settings)
 

@@ -2,8 +2,8 @@
 
     python -m experiments.report runs/ablate
 
-Each ± is a 95% Student interval over seeds. Variants share each seed's warm start and prompts, so differences from SPG
-are taken seed by seed.
+Each ± is a 95% Student interval over seeds. Variants share each seed's warm start and prompts, so
+differences from SPG are taken seed by seed.
 """
 
 import argparse
@@ -18,84 +18,212 @@ from typing import Any
 
 from experiments.plot import pyplot
 
-STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # t at 97.5%, by the number of seeds; with more, the last is safe
-Results = dict[str, dict[int, dict[str, Any]]]  # of one study: variant -> seed -> result
+Seeds = dict[int, dict[str, Any]]  # of one variant: seed -> what `ablate.run` wrote
+Results = dict[str, Seeds]  # of one study, by variant
+
+# Student's t at 97.5%, by the number of seeds. With more seeds the last errs on the safe side.
+STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
+
+
+# ---- Figures ----
 
 
 def half_width(values: list[float]) -> float:
-    return STUDENT[min(len(values), 5)] * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    """Half the width of a 95% interval for the mean."""
+    seeds = len(values)
+    if seeds < 2:
+        return math.nan
+    t = STUDENT[min(seeds, 5)]
+    return t * stdev(values) / math.sqrt(seeds)
 
 
 def percent(values: list[float], sign: str = "") -> str:
-    return f"{100 * fmean(values):{sign}.1f} ± {100 * half_width(values):.1f}" if values else ""
+    if not values:
+        return ""
+    return f"{100 * fmean(values):{sign}.1f} ± {100 * half_width(values):.1f}"
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    print("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]) + "\n")
+def scores_of(seeds: Seeds, key: str) -> list[float]:
+    """One figure of the test score, from each seed that has it."""
+    scores = [run["score"] for run in seeds.values()]
+    return [score[key] for score in scores if key in score]
 
 
-def print_study(results: Results, headline: str) -> None:
-    rows, spg = [], results.get("spg", {})
-    for variant, seeds in results.items():
-        runs = list(seeds.values())
-        gaps = [r["score"][headline] - spg[seed]["score"][headline] for seed, r in seeds.items() if seed in spg]
-        scores = [percent([r["score"][k] for r in runs if k in r["score"]]) for k in ("accuracy", "cell_accuracy")]
-        reward = percent([fmean(r["rewards"]) for r in runs if r["rewards"]])
-        lr = f"{runs[0]['lr']:g}" if runs[0]["lr"] else ""
-        rows.append([variant, str(len(runs)), lr, *scores, percent(gaps, "+") if variant != "spg" else "", reward])
-    print_table(["", "Seeds", "Rate", "Solved, %", "Cells, %", f"{headline} minus SPG's", "Mean reward x 100"], rows)
-    tested = {
-        v: found for v, seeds in results.items() if (found := [r["samplers"] for r in seeds.values() if r["samplers"]])
-    }
-    if tested:
-        names = list(next(iter(tested.values()))[0])
-        rows = [[name, *(percent([r[name] for r in found]) for found in tested.values())] for name in names]
-        print_table(["Block length, order", *tested], rows)
-
-
-def draw(studies: dict[str, Results], path: Path) -> None:
-    size = (4.2 * len(studies), 7)
-    figure, axes = pyplot().subplots(2, len(studies), figsize=size, squeeze=False, layout="tight")
-    variants = dict.fromkeys(variant for results in reversed(studies.values()) for variant in results)
-    colours = dict(zip(variants, cycle([*(f"C{i}" for i in range(10)), "navy", "black"])))
-    for (name, results), curves, bars in zip(studies.items(), *axes):
-        key = headline_of(results)
-        for variant, seeds in results.items():
-            means = [fmean(rewards) for rewards in zip(*(r["rewards"] for r in seeds.values()))]
-            curves.plot(range(1, len(means) + 1), means, color=colours[variant], lw=2.5 if variant == "spg" else 1)
-            scores = [r["score"][key] for r in seeds.values()]
-            bars.barh(variant, fmean(scores), color=colours[variant], alpha=0.7)
-            bars.plot(scores, [variant] * len(scores), "k.")
-        curves.set(title=name, xlabel="round", ylabel="reward, mean of seeds")
-        bars.set(xlabel=f"test {key.replace('_', ' ')} (dots are seeds)")
-        bars.invert_yaxis()
-    figure.savefig(path, dpi=80)
+def gaps_to(baseline: Seeds, seeds: Seeds, key: str) -> list[float]:
+    """How far a variant is above the baseline, on each seed that both have."""
+    gaps = []
+    for seed, run in seeds.items():
+        if seed in baseline:
+            gaps.append(run["score"][key] - baseline[seed]["score"][key])
+    return gaps
 
 
 def headline_of(results: Results) -> str:
     """Compare by problems solved; but by cells where next to nothing is solved."""
-    scores = [r["score"] for seeds in results.values() for r in seeds.values()]
-    return "cell_accuracy" if "cell_accuracy" in scores[0] and max(s["accuracy"] for s in scores) < 0.2 else "accuracy"
+    scores = [run["score"] for seeds in results.values() for run in seeds.values()]
+    best_accuracy = max(score["accuracy"] for score in scores)
+    if "cell_accuracy" in scores[0] and best_accuracy < 0.2:
+        return "cell_accuracy"
+    return "accuracy"
+
+
+# ---- Tables ----
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    """Print in Markdown."""
+    rule = ["---"] * len(header)
+    for row in [header, rule, *rows]:
+        print(f"| {' | '.join(row)} |")
+    print()
+
+
+def print_study(results: Results, headline: str) -> None:
+    header = [
+        "",
+        "Seeds",
+        "Rate",
+        "Solved, %",
+        "Cells, %",
+        f"{headline} minus SPG's",
+        "Mean reward x 100",
+    ]
+    rows = [variant_row(results, variant, headline) for variant in results]
+    print_table(header, rows)
+    print_samplers(results)
+
+
+def variant_row(results: Results, variant: str, headline: str) -> list[str]:
+    seeds = results[variant]
+    runs = list(seeds.values())
+
+    # The warm start is a variant too. It has no learning rate and no rewards.
+    lr = runs[0]["lr"]
+    mean_rewards = [fmean(run["rewards"]) for run in runs if run["rewards"]]
+
+    gaps = []
+    if variant != "spg":
+        gaps = gaps_to(results.get("spg", {}), seeds, headline)
+
+    return [
+        variant,
+        str(len(runs)),
+        f"{lr:g}" if lr else "",
+        percent(scores_of(seeds, "accuracy")),
+        percent(scores_of(seeds, "cell_accuracy")),
+        percent(gaps, sign="+"),
+        percent(mean_rewards),
+    ]
+
+
+def print_samplers(results: Results) -> None:
+    """Print the accuracy under other samplers, for the variants that were tested with them."""
+    columns = {}  # variant -> for each seed, the accuracy by sampler
+    for variant, seeds in results.items():
+        retests = [run["samplers"] for run in seeds.values() if run["samplers"]]
+        if retests:
+            columns[variant] = retests
+    if not columns:
+        return
+
+    # Every retest tried the same samplers, so any one can name the rows.
+    first_column = next(iter(columns.values()))
+    rows = []
+    for sampler in first_column[0]:
+        row = [sampler]
+        for retests in columns.values():
+            row.append(percent([retest[sampler] for retest in retests]))
+        rows.append(row)
+    print_table(["Block length, order", *columns], rows)
+
+
+# ---- The plot ----
+
+COLOURS = [f"C{i}" for i in range(10)] + ["navy", "black"]
+
+
+def draw(studies: dict[str, Results], path: Path) -> None:
+    """Give each study a column: its rewards in training above, and its test scores below."""
+    size = (4.2 * len(studies), 7)
+    figure, axes = pyplot().subplots(2, len(studies), figsize=size, squeeze=False, layout="tight")
+
+    # A variant has the same colour in every study.
+    colours = {}
+    palette = cycle(COLOURS)
+    for results in reversed(studies.values()):
+        for variant in results:
+            if variant not in colours:
+                colours[variant] = next(palette)
+
+    for column, (name, results) in enumerate(studies.items()):
+        draw_rewards(axes[0, column], name, results, colours)
+        draw_scores(axes[1, column], results, colours)
+    figure.savefig(path, dpi=80)
+
+
+def draw_rewards(axis: Any, title: str, results: Results, colours: dict[str, str]) -> None:
+    for variant, seeds in results.items():
+        curves = [run["rewards"] for run in seeds.values()]
+        means = [fmean(rewards) for rewards in zip(*curves)]
+        rounds = range(1, len(means) + 1)
+        width = 2.5 if variant == "spg" else 1
+        axis.plot(rounds, means, color=colours[variant], linewidth=width)
+    axis.set(title=title, xlabel="round", ylabel="reward, mean of seeds")
+
+
+def draw_scores(axis: Any, results: Results, colours: dict[str, str]) -> None:
+    headline = headline_of(results)
+    for variant, seeds in results.items():
+        scores = scores_of(seeds, headline)
+        axis.barh(variant, fmean(scores), color=colours[variant], alpha=0.7)
+        axis.plot(scores, [variant] * len(scores), "k.")
+    axis.set(xlabel=f"test {headline.replace('_', ' ')} (dots are seeds)")
+    axis.invert_yaxis()
+
+
+# ---- The command ----
+
+
+def reading_order(path: Path) -> tuple[int, Path]:
+    """The warm start heads each table, SPG is next, and the rest follow by name."""
+    if "-start-" in path.name:
+        return 0, path
+    if "-spg-" in path.name:
+        return 1, path
+    return 2, path
+
+
+def read_studies(folder: Path) -> dict[str, Results]:
+    studies: dict[str, Results] = defaultdict(lambda: defaultdict(dict))
+    for path in sorted(folder.glob("*-test.json"), key=reading_order):
+        try:
+            run = json.loads(path.read_bytes())
+            results = studies[run["study"]]
+            seeds = results[run["variant"]]
+            seeds[run["seed"]] = run
+        except (ValueError, KeyError, TypeError):
+            sys.exit(f"error: {path} is damaged: delete it, and run experiments.ablate again")
+    return studies
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("folder", nargs="?", type=Path, default="runs/ablate", help="[%(default)s]")
     folder = parser.parse_args(argv).folder
-    studies: dict[str, Results] = defaultdict(lambda: defaultdict(dict))
-    for path in sorted(folder.glob("*-test.json"), key=lambda p: ("-start-" not in p.name, "-spg-" not in p.name, p)):
-        try:
-            result = json.loads(path.read_bytes())
-            studies[result["study"]][result["variant"]][result["seed"]] = result
-        except (ValueError, KeyError, TypeError):
-            sys.exit(f"error: {path} is damaged: delete it, and run experiments.ablate again")
+
+    studies = read_studies(folder)
     if not studies:
         sys.exit(f"error: {folder} holds no results: run python -m experiments.ablate first")
+
     for name, results in studies.items():
         print(f"## {name}\n")
         print_study(results, headline_of(results))
-    draw(studies, folder / "results.png")
-    print(f"Wrote {folder / 'results.png'}")
+
+    plot = folder / "results.png"
+    draw(studies, plot)
+    print(f"Wrote {plot}")
 
 
 if __name__ == "__main__":

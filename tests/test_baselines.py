@@ -15,14 +15,16 @@ from experiments.baselines import METHODS
 
 
 class Coin(torch.nn.Module):
-    """Says token 0 with probability p and token 1 otherwise, whatever it is shown. Remembers what it was shown."""
+    """Says token 0 with probability p, or else token 1, whatever it is shown. Keeps what it saw."""
 
-    eos_id, mask_id = 2, 3
+    eos_id = 2
+    mask_id = 3
 
     def __init__(self, p):
         super().__init__()
-        self.p, self.seen = torch.nn.Parameter(torch.tensor(p)), []
+        self.p = torch.nn.Parameter(torch.tensor(p))
         self.frozen = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+        self.seen = []
 
     def forward(self, ids, is_real, at):
         self.seen.append(ids)
@@ -42,14 +44,22 @@ def kl(ref, now):
 
 
 def test_d1_by_hand_with_three_different_policies():
-    model, (loss, _) = Coin(0.5), METHODS["d1"]()
+    model = Coin(0.5)
+    loss, _ = METHODS["d1"]()
+
+    # The reference policy has p = 0.5, the old one 0.4, and the current one 0.76.
     assert loss(model, BATCH, update(1, 0))[0].item() == pytest.approx(-(3 - 1) / 4)
     model.p.data.fill_(0.4)
     loss(model, BATCH, update(2, 0))
     model.p.data.fill_(0.76)
-    value = loss(model, BATCH, update(2, 1))[0]
-    # Token 0 has ratio 1.9, clipped to 1.5. Token 1 has 0.4, which is clipped to 0.5 only in the bad completion.
-    assert value.item() == pytest.approx((-1.5 - 1.5 - 0.4 + 0.5 + 2 * kl(0.5, 0.76) + 2 * kl(0.5, 0.24)) / 4)
+    value, _ = loss(model, BATCH, update(2, 1))
+
+    # Token 0 has ratio 1.9, clipped to 1.5. Token 1 has 0.4, which is clipped to 0.5 only in the
+    # bad completion.
+    clipped = -1.5 - 1.5 - 0.4 + 0.5
+    penalty = 2 * kl(0.5, 0.76) + 2 * kl(0.5, 0.24)
+    assert value.item() == pytest.approx((clipped + penalty) / 4)
+
     value.backward()
     slope = 1 / 0.6 + 2 * 0.04 * (1 - 0.5 / 0.76) / 0.76 - 2 * 0.04 * (1 - 0.5 / 0.24) / 0.24
     assert model.p.grad.item() == pytest.approx(slope / 4, rel=1e-5)
@@ -57,14 +67,19 @@ def test_d1_by_hand_with_three_different_policies():
 
 @pytest.mark.parametrize("method", ["d1", "unigrpo"])
 def test_the_kl_term_survives_a_zero_advantage(method):
-    model, (loss, _), batch = Coin(0.5), METHODS[method](), [spg.Completion([0], [0, 0], 0.0, 0)]
+    model = Coin(0.5)
+    loss, _ = METHODS[method]()
+    batch = [spg.Completion([0], [0, 0], 0.0, 0)]
+
     loss(model, batch, update(1, 0, batch))
     model.p.data.fill_(0.8)
-    assert loss(model, batch, update(2, 0, batch))[0].item() == pytest.approx(kl(0.5, 0.8), rel=1e-5)
+    value, _ = loss(model, batch, update(2, 0, batch))
+    assert value.item() == pytest.approx(kl(0.5, 0.8), rel=1e-5)
 
 
 def test_d1_shows_every_policy_one_mask_and_skips_the_old_pass_at_update_0():
-    model, (loss, _) = Coin(0.5), METHODS["d1"]()
+    model = Coin(0.5)
+    loss, _ = METHODS["d1"]()
     loss(model, BATCH, update(1, 0))
     assert len(model.seen) == 2
     loss(model, BATCH, update(1, 1))
@@ -82,16 +97,24 @@ def test_wd1_by_hand():
     weights = advantage(torch.tensor([[0, 0, math.log(2)], [0.3, 0.3, 0.3]]))
     assert weights[0].tolist() == pytest.approx([1 / 4 - 2 / 5, 1 / 4 - 2 / 5, 2 / 4 - 1 / 5])
     assert not weights[1].any()
-    assert loss(Coin(0.8), BATCH, update())[0].item() == pytest.approx(-math.log(0.8 * 0.8 * 0.2) + math.log(0.2))
+
+    value, _ = loss(Coin(0.8), BATCH, update())
+    assert value.item() == pytest.approx(-math.log(0.8 * 0.8 * 0.2) + math.log(0.2))
 
 
 def test_unigrpo_by_hand():
-    model, (loss, advantage) = Coin(0.5), METHODS["unigrpo"]()
-    assert advantage(torch.tensor([[1.0, 3, 5], [0.1, 0.1, 0.1]])).tolist() == [[-1, 0, 1], [0, 0, 0]]
+    loss, advantage = METHODS["unigrpo"]()
+    rewards = torch.tensor([[1.0, 3, 5], [0.1, 0.1, 0.1]])
+    assert advantage(rewards).tolist() == [[-1, 0, 1], [0, 0, 0]]
+
+    model = Coin(0.5)
     loss(model, BATCH, update(1, 0))
     model.p.data.fill_(0.6)
-    good = (2 * (-1.2 + kl(0.5, 0.6)) - 0.8 + kl(0.5, 0.4)) / 3  # The last update masks every token.
-    assert loss(model, BATCH, update(1, 3))[0].item() == pytest.approx((good + 0.8 + kl(0.5, 0.4)) / 2, abs=1e-6)
+    value, _ = loss(model, BATCH, update(1, 3))  # The last update masks every token.
+
+    good = (2 * (-1.2 + kl(0.5, 0.6)) - 0.8 + kl(0.5, 0.4)) / 3
+    bad = 0.8 + kl(0.5, 0.4)
+    assert value.item() == pytest.approx((good + bad) / 2, abs=1e-6)
     assert all((ids[:, :-4] != model.mask_id).all() for ids in model.seen)
 
 
@@ -126,11 +149,13 @@ def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(method):
 
     def gradient(parts):
         torch.manual_seed(0)
-        model, losses = spg.tiny_model(), [METHODS[method]()[0] for _ in parts]
+        model = spg.tiny_model()
+        losses = [METHODS[method]()[0] for _ in parts]
         for number in range(2):
             model.zero_grad()
             for loss, part in zip(losses, parts):
-                if (value := loss(model, part, update(1, number, batch))[0]).requires_grad:
+                value, _ = loss(model, part, update(1, number, batch))
+                if value.requires_grad:
                     value.backward()
             model.ff_out.weight.data *= 1.2
         return model.ff_out.weight.grad
@@ -148,9 +173,13 @@ def run(out, rounds, method="d1", **options):
         lambda problem, text: sum(map(str.isalpha, text)),
         lambda problem, text: text.isalpha(),
     )
-    settings = spg.Settings(gen_length=4, block_length=2, prompts=2, group_size=3, updates=2, lr=1e-2, lora_rank=2)
+    settings = spg.Settings(
+        gen_length=4, block_length=2, prompts=2, group_size=3, updates=2, lr=1e-2, lora_rank=2
+    )
     loss, advantage = METHODS[method]()
-    spg.train(task, None, None, loss, advantage, replace(settings, out=str(out), rounds=rounds, **options))
+    settings = replace(settings, out=str(out), rounds=rounds, **options)
+    spg.train(task, loss=loss, advantage=advantage, settings=settings)
+
     tensors = safetensors.torch.load_file(out / "checkpoint.safetensors")
     return {name.removeprefix("now/"): t for name, t in tensors.items() if name.startswith("now/")}
 
@@ -160,22 +189,31 @@ def test_a_resumed_run_keeps_its_reference_policy(kind, tmp_path, request):
     model = {"tiny": True}
     if kind == "llada":
         model = {"model": str(request.getfixturevalue("shared") / "reference/llada-mini")}
-    whole, first = run(tmp_path / "whole", 2, **model), run(tmp_path / "parts", 1, **model)
+
+    whole = run(tmp_path / "whole", 2, **model)
+    first = run(tmp_path / "parts", 1, **model)
     resumed = run(tmp_path / "parts", 2, resume=True, **model)
     assert all(resumed[name].equal(whole[name]) for name in whole)
     assert any(not first[name].equal(whole[name]) for name in whole)
-    assert safetensors.torch.load_file(tmp_path / "parts/reference.safetensors").keys() == whole.keys()
 
-    (tmp_path / "parts/reference.safetensors").unlink()
+    reference = tmp_path / "parts/reference.safetensors"
+    assert safetensors.torch.load_file(reference).keys() == whole.keys()
+    reference.unlink()
     with pytest.raises(SystemExit, match="the model before RL"):
         run(tmp_path / "parts", 3, resume=True, **model)
 
 
 def test_the_command_records_its_method_and_refuses_an_unknown_one(tmp_path):
-    (train := tmp_path / "train.csv").write_text("Puzzle,Solution\n0310200404001043,4312213434211243\n")
-    (test := tmp_path / "test.csv").write_text("Puzzle,Solution\n0230300201004021,1234341221434321\n")
-    flags = ["--tiny", "--rounds", "1", "--warm-steps", "1", "--prompts", "1", "--out", str(tmp_path / "run")]
-    baselines.main([*flags, "--train-data", str(train), "--eval-data", str(test), "--method", "unigrpo"])
-    assert json.loads((tmp_path / "run/summary.json").read_text())["settings"]["method"] == "unigrpo"
+    train = tmp_path / "train.csv"
+    train.write_text("Puzzle,Solution\n0310200404001043,4312213434211243\n")
+    test = tmp_path / "test.csv"
+    test.write_text("Puzzle,Solution\n0230300201004021,1234341221434321\n")
+
+    flags = ["--tiny", "--rounds", "1", "--warm-steps", "1", "--prompts", "1"]
+    flags += ["--train-data", str(train), "--eval-data", str(test), "--out", str(tmp_path / "run")]
+    baselines.main([*flags, "--method", "unigrpo"])
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert summary["settings"]["method"] == "unigrpo"
+
     with pytest.raises(SystemExit, match="--method must be one of spg, "):
         baselines.main(["--method", "ppo"])
