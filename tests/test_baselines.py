@@ -188,7 +188,7 @@ def run(out, rounds, method="d1", **options):
 def test_a_resumed_run_keeps_its_reference_policy(kind, tmp_path, request):
     model = {"tiny": True}
     if kind == "llada":
-        model = {"model": str(request.getfixturevalue("shared") / "reference/llada-mini")}
+        model = {"model": str(request.getfixturevalue("llada"))}
 
     whole = run(tmp_path / "whole", 2, **model)
     first = run(tmp_path / "parts", 1, **model)

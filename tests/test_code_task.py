@@ -353,7 +353,7 @@ def test_refusals_come_first(monkeypatch, flags, platform, named):
     assert named in refusal.value.code and "\n" not in refusal.value.code
 
 
-@pytest.mark.parametrize("model", ["tiny", "llada-mini"])
+@pytest.mark.parametrize("model", ["tiny", "llada"])
 def test_end_to_end(request, tmp_path, model):
     rows = [DOUBLE | {"text": f"Problem {i}."} for i in range(4)]
     train = jsonl(tmp_path / "train.jsonl", rows)
@@ -364,7 +364,7 @@ def test_end_to_end(request, tmp_path, model):
     if model == "tiny":
         flags += ["--tiny"]
     else:
-        flags += ["--model", str(request.getfixturevalue("shared") / "reference" / model)]
+        flags += ["--model", str(request.getfixturevalue("llada"))]
     code_task.main([*flags, "--out", str(tmp_path / "run")])
 
     summary = json.loads((tmp_path / "run/summary.json").read_text())
