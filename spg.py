@@ -19,7 +19,7 @@ ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sa
     3. The loss        advantages, and the sandwich
     4. The sampler     how the model writes
     5. Algorithm 1     sample, reward, update
-    6. A whole run     the warm start, the settings, and `train`
+    6. A whole run     the warm start, the settings, `fit` and `train`
 
 The same code trains LLaDA, a pretrained model of 8B weights, or a tiny model on a CPU. The rewards
 are in tasks.py. spg_support/ has what any training script needs: the network, files, flags, GPUs.
@@ -32,8 +32,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from os import PathLike
 from random import Random
 from typing import Any, Protocol
 
@@ -42,13 +43,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import spg_support
-from spg_support import console, failures, flags, launch, preflight, ranks, seeding
+from spg_support import asking, console, failures, flags, launch, preflight, ranks, seeding, stored
 from spg_support.batches import cut_to_fit, micro_batches, pad, pad_right
 from spg_support.blocks import steps_per_block, with_block_cache
 from spg_support.dice import Dice, pick
 from spg_support.evaluation import answer_and_score
 from spg_support.metrics import Figures, RoundTally, UpdateTally, mean_figure
-from spg_support.run import Run
+from spg_support.run import OnRound, Run
 from spg_support.settings import flag, with_zeros_filled
 from spg_support.text import Tokenizer, decode_completion, encode_prompt, prompt_fits, valid_tokens
 from tasks import TASKS, Problem, Task
@@ -348,6 +349,7 @@ def hide(tokens: list[int], is_masked: list[bool], mask_id: int) -> list[int]:
 # statistics to log, each of shape (N,).
 LossValue = tuple[Tensor, dict[str, Tensor]]
 Loss = Callable[[Model, list[Completion], Update], LossValue]
+Advantage = Callable[[Tensor], Tensor]  # and so can any function like `group_advantages`
 
 
 # ---- 4. The sampler ----
@@ -500,13 +502,16 @@ def draw(
 
 @dataclass
 class Rollout:
-    """A completion, fresh from the sampler."""
+    """A completion's way through a round: it is sampled, then graded, then compared."""
 
     problem: Problem
     index: int  # its place in the round: the first g belong to the first problem, and so on
     prompt: list[int]
-    tokens: list[int]
-    text: str
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    reward: float = 0.0
+    is_correct: bool = False  # only for the log: a reward may also pay for good form
+    advantage: float = 0.0
 
 
 @dataclass
@@ -516,10 +521,11 @@ class Trainer:
     tokenizer: Tokenizer
     settings: Settings
     loss: Loss = spg_loss
-    advantage: Callable[[Tensor], Tensor] = group_advantages
+    advantage: Advantage = group_advantages
 
     def __post_init__(self) -> None:
         self.settings = with_zeros_filled(self.settings)
+        self.rollouts: list[Rollout] = []  # the latest round's, kept for the log
 
         # LLaDA is frozen but for a small LoRA adapter. The tiny model trains all of its weights.
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -531,7 +537,7 @@ class Trainer:
     def learn(self, problems: list[Problem], validation: list[Problem], run: Run) -> None:
         """The loop over rounds. `run` logs each one, and now and then validates and saves."""
         s = self.settings
-        for round in run.remaining_rounds(s.rounds):
+        for round in run.remaining_rounds(self):
             drawn = seeding.draw_problems(problems, s.prompts, s.seed, round)
             metrics = self.run_round(drawn, round)
             run.end_round(self, metrics, validation)
@@ -546,21 +552,22 @@ class Trainer:
 
         # 1. Sample g completions of each prompt.
         rollouts = self.roll_out(problems, round)
+        self.rollouts = rollouts
 
         # 2. Reward them, and compare each with its group.
-        rewards = [self.task.checked_reward(r.problem, r.text) for r in rollouts]
-        groups = torch.tensor(rewards).view(-1, s.group_size)  # (prompts, g)
-        advantages = self.advantage(groups).flatten().tolist()
-        batch = [
-            Completion(rollout.prompt, rollout.tokens, advantage, rollout.index)
-            for rollout, advantage in zip(rollouts, advantages)
-        ]
+        for rollout in rollouts:
+            rollout.reward, rollout.is_correct = self.task.grade(rollout.problem, rollout.text)
+        rewards = torch.tensor([r.reward for r in rollouts]).view(-1, s.group_size)  # (prompts, g)
+        advantages = self.advantage(rewards)
+        for rollout, advantage in zip(rollouts, advantages.flatten().tolist()):
+            rollout.advantage = advantage
+        batch = [Completion(r.prompt, r.tokens, r.advantage, r.index) for r in rollouts]
 
         # 3. Make mu updates on that one batch. All but the first are a little off-policy, since
         # the weights have moved since it was sampled. SPG does not correct for that.
         lr = learning_rate(s, round)
         figures = [self.update(batch, round, number, lr) for number in range(s.updates)]
-        return tally.metrics(rewards, batch, figures)
+        return tally.metrics(rollouts, figures)
 
     def update(self, batch: list[Completion], round: int, number: int, lr: float) -> Figures:
         """Take one optimiser step. Returns statistics for the log."""
@@ -600,7 +607,7 @@ class Trainer:
             problem = problems[number]
             prompt = self.encode(self.task.prompt(problem))
             for j in range(g):
-                rollouts.append(Rollout(problem, number * g + j, prompt, tokens=[], text=""))
+                rollouts.append(Rollout(problem, number * g + j, prompt))
 
         # Each completion has its own seed, which is why the g differ.
         prompts = [rollout.prompt for rollout in rollouts]
@@ -761,6 +768,10 @@ class Settings:
     recompute: bool = flag("memory", False, "always recompute activations, even where they fit")
     check: bool = flag("run", False, "do not train, but try the run's memory, time and rewards")
     eval_limit: int = flag("run", 0, "test and validate on only this many problems; 0 means all")
+    from_run: str = flag("model", "", "start from the best weights of the run in this folder")
+    last: bool = flag("model", False, "with --from-run, take its last weights instead")
+    ask: str = flag("run", "", "do not train, but answer this one problem, step by step")
+    log_completions: int = flag("run", 10, "rounds between files of rollouts; 0 means never")
 
 
 def parse_flags(
@@ -774,31 +785,25 @@ def parse_flags(
     return flags.parse(choices, argv, kind, has_model)
 
 
-def train(
+def run_spg(
     task: Task,
-    model: Model | None = None,
-    tokenizer: Tokenizer | None = None,
-    loss: Loss = spg_loss,
-    advantage: Callable[[Tensor], Tensor] = group_advantages,
-    settings: Settings | None = None,
+    model: Model | None,
+    tokenizer: Tokenizer | None,
+    loss: Loss,
+    advantage: Advantage,
+    settings: Settings,
+    on_round: OnRound | None = None,
 ) -> dict[str, Any]:
-    """Test, train, and test again. Returns the run's summary.
-
-    Without `settings` it reads the command line, and without a `model` it makes the one they name.
-    """
+    """Test, train, and test again. Returns the summary. Call it through `fit` or `train`."""
     has_model = model is not None
-    if settings is None:
-        _, settings = parse_flags(task, has_model=has_model)
+    if settings.tiny:
+        task = task.for_tiny()
 
-    with launch.launched(settings, task.name, has_model) as settings:
+    with launch.launched(settings, task, has_model):
         # Read the data and any checkpoint first: a fault there should not wait for a download.
-        if settings.tiny:
-            task = task.for_tiny()
-        needs_warm_start = launch.needs_warm_start(settings, task, has_model)
-        needs_training_set = needs_warm_start or not settings.eval_only
-        data = task.load(settings.train_data, settings.eval_data, needs_training_set)
+        data = launch.load_data(settings, task, has_model)
         task = task.with_preamble(data.preamble)
-        run = Run(settings, task, data)
+        run = Run(settings, task, data, on_round)
 
         torch.manual_seed(settings.seed)
         if model is None:
@@ -807,17 +812,60 @@ def train(
         trainer = Trainer(task, model, tokenizer, settings, loss, advantage)
         problems = run.begin(trainer)
 
+        # Find the weights to start from. A new run on LLaDA has them already.
         if run.has_weights():
             run.restore(trainer)
-        elif needs_warm_start:
+        elif settings.from_run:
+            stored.load_weights(trainer)
+        elif launch.needs_warm_start(settings, task, has_model):
             warm_start(trainer, problems)
 
+        if settings.ask:
+            return asking.answer(trainer)
         if settings.check:
             return preflight.check(trainer, problems, run.data, Completion)
         if not settings.eval_only:
             run.test_before(trainer)
             trainer.learn(problems, run.data.validation, run)
         return run.finish(trainer)
+
+
+def fit(
+    task: Task,
+    model: Model | str | None = None,
+    tokenizer: Tokenizer | None = None,
+    loss: Loss = spg_loss,
+    advantage: Advantage = group_advantages,
+    on_round: OnRound | None = None,
+    **keywords: Any,
+) -> dict[str, Any]:
+    """Run SPG from a notebook or a program: `fit(TASKS["sudoku"], tiny=True, rounds=50)`.
+
+    The keywords are settings, and the task's defaults give the rest. `model` is a model of your
+    own, or the name of a LLaDA. `on_round` is called with the metrics of each round.
+    """
+    if isinstance(model, str | PathLike):
+        keywords["model"] = model
+        model = None
+    settings = flags.from_keywords(task, keywords, Settings, has_model=model is not None)
+    with failures.ordinary_exceptions():
+        return run_spg(task, model, tokenizer, loss, advantage, settings, on_round)
+
+
+def train(
+    task: Task,
+    model: Model | None = None,
+    tokenizer: Tokenizer | None = None,
+    loss: Loss = spg_loss,
+    advantage: Advantage = group_advantages,
+    settings: Settings | None = None,
+) -> dict[str, Any]:
+    """Run SPG as a command. The settings default to the flags, and a failure exits in one line."""
+    if settings is None:
+        _, settings = parse_flags(task, has_model=model is not None)
+    settings = replace(settings)  # The run fills in some of them, so it gets a copy.
+    with failures.one_line_failures(settings):
+        return run_spg(task, model, tokenizer, loss, advantage, settings)
 
 
 def main() -> None:

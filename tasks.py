@@ -16,7 +16,16 @@ from typing import Any
 
 import spg_support.splits
 import spg_support.text
-from spg_support import answers, equivalence, errors, expressions, files, parsers, spelling
+from spg_support import (
+    answers,
+    equivalence,
+    errors,
+    expressions,
+    files,
+    parsers,
+    questions,
+    spelling,
+)
 from spg_support.answers import find_answer, find_digits, find_expression, gives_integer, plain
 from spg_support.downloads import download
 from spg_support.equivalence import equivalent
@@ -413,6 +422,7 @@ def question_task(
         demonstrate=lambda problem, rng: TAGGED % form % problem["answer"],
         tiny_prompt=itemgetter("question"),
         tiny_load=tiny_load,
+        asking=questions.QUESTION,
     )
 
 
@@ -446,6 +456,7 @@ TASKS = {
         demonstrate=sudoku_guess,
         tiny_prompt=itemgetter("puzzle"),
         tiny_load=load_tiny_sudoku,
+        asking=questions.SUDOKU,
         tiny_defaults={
             "warm_steps": 1200,
             "rounds": 80,
@@ -464,6 +475,7 @@ TASKS = {
         demonstrate=countdown_guess,
         tiny_prompt=tiny_countdown_prompt,
         tiny_load=countdown_loader(largest=9, targets=range(1, 31)),
+        asking=questions.COUNTDOWN,
         tiny_defaults={
             "warm_steps": 1000,
             "rounds": 160,

@@ -228,7 +228,7 @@ def main(argv: list[str] | None = None) -> None:
     _, settings = spg.parse_flags(TASK, argv, kind=Settings)
 
     # Every refusal comes before the model is loaded.
-    if not settings.allow_code_execution:
+    if not settings.allow_code_execution and not settings.ask:  # --ask runs nothing.
         sys.exit(
             "error: this runs code that the model writes. "
             "Use a container, and add --allow-code-execution"

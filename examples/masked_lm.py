@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import spg
+from spg_support.console import excerpt
 from tasks import Problem, Task, loader
 
 # ---- The model ----
@@ -164,7 +165,7 @@ def show(when: str, model: Denoiser, tokenizer: Any, s: spg.Settings) -> None:
 
     spg.say(f"{when}:")
     for text, tokens in zip(texts, completions.tolist()):
-        spg.say(f"  {text} | {tokenizer.decode(tokens)}")
+        spg.say(f"  {text} | {excerpt(tokenizer.decode(tokens))}")
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 
 import spg
-from spg_support import launch, ranks
+from spg_support import launch, ranks, stored
 from spg_support.console import say
 from spg_support.errors import InputError
+from spg_support.failures import one_line_failures
 from spg_support.flags import Parser
 from spg_support.run import limited
 from spg_support.storage import write
@@ -120,9 +121,10 @@ def table_header(task: Task) -> str:
 
 def evaluate(task: Task, settings: spg.Settings, tests: list[Test]) -> list[dict[str, Any]]:
     """Run the tests, saving each as it ends, and print their table."""
-    with launch.launched(settings, f"{task.name}-tests", has_model=False) as s:
-        if s.tiny or s.resume or s.check:
-            raise InputError("--tiny, --resume and --check do not apply to the paper's tests")
+    s = replace(settings)
+    with one_line_failures(s), launch.launched(s, task, has_model=False):
+        if s.tiny or s.resume or s.check or s.ask:
+            raise InputError("--tiny, --resume, --check and --ask do not apply here")
         check_tests(tests, s)
         scores_file = Path(s.out, "scores.jsonl")
         if scores_file.exists():
@@ -133,8 +135,11 @@ def evaluate(task: Task, settings: spg.Settings, tests: list[Test]) -> list[dict
         torch.manual_seed(s.seed)
         model, tokenizer = launch.make_model(s, launch.device_for(s))
         trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
+        if s.from_run:
+            stored.load_weights(trainer)
 
-        say(f"\n{task.name}, {len(data.test)} problems, with {s.adapter or 'no adapter'}\n")
+        weights = s.from_run or s.adapter or "no adapter"
+        say(f"\n{task.name}, {len(data.test)} problems, with {weights}\n")
         say(table_header(task))
         scores = []
         for test in tests:

@@ -20,8 +20,12 @@ FORMAT = {"format_version": "1"}
 
 
 class State(TypedDict):
+    """Version 0.1.0 did not store `changeable`, `lora` or `steps_before`."""
+
     fixed: dict[str, Any]  # by flag, what may not change on --resume; and the data's checksum
-    changeable: dict[str, Any]  # by flag, what may. Version 0.1.0 did not store these
+    changeable: dict[str, Any]  # by flag, what may
+    lora: dict[str, Any] | None  # the adapter's config
+    steps_before: list | None  # how the first test problem was denoised before training
     before: dict[str, Any] | None  # the test score before training
     best_round: int  # 0 until the first validation
     metrics: list[dict[str, Any]]  # a row for each round so far
@@ -42,31 +46,31 @@ def save(path: Path, state: State, tensors: dict[str, Tensor]) -> None:
     write(path, safetensors.torch.save(tensors, header))
 
 
-def load(path: Path) -> tuple[State, dict[str, Tensor]]:
-    with reading(name_of(path)):
-        header = read_header(path)
+def load(path: Path, flag: str = "--resume") -> tuple[State, dict[str, Tensor]]:
+    with reading(name_of(path, flag)):
+        header = read_header(path, flag)
         # Read the bytes, and do not map the file: the run is going to replace it.
         tensors = safetensors.torch.load(path.read_bytes())
         if checksum(header["state"], tensors) != header["checksum"]:
-            raise InputError(f"{name_of(path)} is damaged: its checksum is wrong")
+            raise InputError(f"{name_of(path, flag)} is damaged: its checksum is wrong")
         return json.loads(header["state"]), tensors
 
 
-def read_state(path: Path) -> State:
+def read_state(path: Path, flag: str = "--resume") -> State:
     """The state alone, which takes no time however large the weights are."""
-    with reading(name_of(path)):
-        return json.loads(read_header(path)["state"])
+    with reading(name_of(path, flag)):
+        return json.loads(read_header(path, flag)["state"])
 
 
-def read_header(path: Path) -> dict[str, str]:
+def read_header(path: Path, flag: str) -> dict[str, str]:
     with safetensors.safe_open(path, "pt") as file:
         header = file.metadata()
-    check_fit(name_of(path), {"format_version": header["format_version"]}, FORMAT)
+    check_fit(name_of(path, flag), {"format_version": header["format_version"]}, FORMAT)
     return header
 
 
-def name_of(path: Path) -> str:
-    return f"--resume: the checkpoint {path}"
+def name_of(path: Path, flag: str = "--resume") -> str:
+    return f"{flag}: the checkpoint {path}"
 
 
 def of_kind(tensors: dict[str, Tensor], kind: str) -> dict[str, Tensor]:

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A fault that the user can mend. The message is the one line that they see."""
 
 
+class RewardError(InputError):
+    """A task's reward raised the exception that is this one's cause."""
+
+
 def check_fit(source: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse the first setting, or tensor's shape, in which a file differs from what is wanted."""
     for key in [*wanted, *found]:

@@ -37,7 +37,12 @@ def answer_and_score(
     score["too_long"] = len(problems) - len(answered)
 
     rows = [
-        {"problem": problem, "completion": answer.text, "correct": answer.is_correct}
+        {
+            "problem": problem,
+            "completion": answer.text,
+            "correct": answer.is_correct,
+            "reward": answer.reward,
+        }
         for problem, answer in zip(problems, answers)
     ]
     return score, rows
@@ -57,7 +62,6 @@ def answer_my_share(
     answers = []
     for place, _, text in console.progress(completions, label, total=len(numbers), leave=False):
         number = numbers[place]
-        reward = task.checked_reward(problems[number], text)
-        is_correct = bool(task.is_correct(problems[number], text))
+        reward, is_correct = task.grade(problems[number], text)
         answers.append((number, Answer(text, reward, is_correct)))
     return answers

@@ -5,21 +5,26 @@ from __future__ import annotations
 import shlex
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from spg_support.errors import InputError
+from spg_support.errors import InputError, RewardError
 from spg_support.ranks import IS_ONE_NODE, RANKS
 
 if TYPE_CHECKING:
     from spg import Settings
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
+
+# Whether the run was started by a command, and not by a program's call to `fit`.
+IS_COMMAND = ContextVar("IS_COMMAND", default=False)
 
 
 @contextmanager
@@ -51,10 +56,10 @@ def check_for_nan(confidence: Tensor) -> None:
 @contextmanager
 def one_line_failures(s: Settings) -> Iterator[None]:
     """Exit with one line on bad input, a full disk, a lack of memory or Ctrl-C."""
-    # A cluster's time limit sends SIGTERM, which should act as Ctrl-C does.
-    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    was_command = IS_COMMAND.set(True)
     try:
-        yield
+        with sigterm_as_ctrl_c():
+            yield
     except InputError as error:
         sys.exit(f"error: {error}")
     except OSError as error:  # A full disk names no file, so we name the folder.
@@ -66,7 +71,29 @@ def one_line_failures(s: Settings) -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(f"\nStopped. To go on: {resume_command(s)}")
     finally:
+        IS_COMMAND.reset(was_command)
+
+
+@contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    """A cluster's time limit sends SIGTERM. Only the main thread may handle signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
         signal.signal(signal.SIGTERM, previous_handler)
+
+
+@contextmanager
+def ordinary_exceptions() -> Iterator[None]:
+    """In a program, a bug in a reward should come up as itself, with its own traceback."""
+    try:
+        yield
+    except RewardError as error:
+        raise error.__cause__ or error from None
 
 
 def ways_to_save_memory(s: Settings) -> str:
@@ -78,7 +105,7 @@ def ways_to_save_memory(s: Settings) -> str:
 
 def resume_command(s: Settings) -> str:
     flags = []
-    if not (s.resume or s.check) and Path(s.out, CHECKPOINT_FILE).exists():
+    if not (s.resume or s.check or s.ask) and Path(s.out, CHECKPOINT_FILE).exists():
         flags = ["--out", s.out, "--resume"]
 
     # torchrun starts us as `python -u script ...`, and does not tell us all of its own flags.
@@ -87,3 +114,9 @@ def resume_command(s: Settings) -> str:
     if RANKS > 1:
         return shlex.join(["torchrun", f"--nproc-per-node={RANKS}", *sys.orig_argv[2:], *flags])
     return shlex.join([*sys.orig_argv, *flags])
+
+
+def program() -> list[str]:
+    """The words of the command that come before its flags, such as `python spg.py`."""
+    flag_count = len(sys.argv) - 1
+    return sys.orig_argv[: len(sys.orig_argv) - flag_count]

@@ -1,8 +1,9 @@
-"""The command line: each field of the settings is a flag. `parse` says which value wins."""
+"""The command line: each field of the settings is a flag. `choose` says which value wins."""
 
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from dataclasses import Field, fields
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -11,7 +12,7 @@ import torch
 
 from spg_support.devices import gpu_shortcoming
 from spg_support.ranks import RANKS
-from spg_support.resuming import stored_settings
+from spg_support.resuming import inherited_settings, stored_settings
 from spg_support.settings import dashed
 from spg_support.task import Task
 from spg_support.tiny import TINY_DEFAULTS
@@ -28,22 +29,55 @@ GPU_DEFAULTS = {"batch_tokens": 0, "rollout_tokens": 0}  # so that memory.py cho
 def parse(
     tasks: dict[str, Task], argv: list[str] | None, kind: type[Settings], has_model: bool
 ) -> tuple[Task, Settings]:
+    """The task and the settings that a command line asks for."""
+    given = vars(make_parser(tasks, kind).parse_args(argv))
+    return choose(tasks, given, kind, has_model)
+
+
+def from_keywords(
+    task: Task, keywords: dict[str, Any], kind: type[Settings], has_model: bool
+) -> Settings:
+    """The settings that a program asks for, with keywords in place of flags."""
+    defaults = {setting.name: setting.default for setting in fields(kind)}
+    given = {}
+    for name, value in keywords.items():
+        if name not in defaults:
+            raise TypeError(f"there is no setting {name!r}; spg.Settings lists them")
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+
+        wanted = type(defaults[name])
+        if not isinstance(value, int | float if wanted is float else wanted):
+            raise TypeError(f"{name} must be of type {wanted.__name__}, not {value!r}")
+        given[name] = value
+
+    _, settings = choose({task.name: task}, given, kind, has_model)
+    return settings
+
+
+def choose(
+    tasks: dict[str, Task], given: dict[str, Any], kind: type[Settings], has_model: bool
+) -> tuple[Task, Settings]:
     """Each setting comes from the first of these that has it:
 
-    1. the command line;
-    2. on --resume, the checkpoint;
+    1. the flags or keywords that were given;
+    2. on --resume, the checkpoint; or with --from-run, that run's model and sampler;
     3. the task's defaults, or with the tiny model its `tiny_defaults` and then TINY_DEFAULTS;
     4. on a GPU, GPU_DEFAULTS;
     5. the field's own default, which is the paper's.
 
     `has_model` says that the caller brings a model, so that we need not fall back on the tiny one.
     """
-    given = vars(make_parser(tasks, kind).parse_args(argv))
-
     stored = {}
     if given.get("resume") and given.get("out"):
         stored = stored_settings(given["out"], tasks, kind)
+    elif given.get("from_run"):
+        stored = inherited_settings(given["from_run"], tasks, kind)
+
+    # Whoever changes the number of steps means it for evaluation too, unless they say otherwise.
     chosen = stored | given
+    if "denoise_steps" in given and given["denoise_steps"] != stored.get("denoise_steps"):
+        chosen["eval_steps"] = given.get("eval_steps", 0)
 
     first_task = next(iter(tasks))
     task = tasks[chosen.pop("task", first_task)]
@@ -59,16 +93,14 @@ def defaults_for(task: Task, chosen: dict[str, Any], has_model: bool) -> dict[st
         is_tiny = not (has_model or names_a_model or is_llada_the_default())
 
     if is_tiny:
-        defaults = TINY_DEFAULTS | task.for_tiny().defaults
-    elif torch.cuda.is_available() and not has_model:
-        defaults = GPU_DEFAULTS | task.defaults
-    else:
-        defaults = dict(task.defaults)
+        return tiny_defaults(task)
+    if torch.cuda.is_available() and not has_model:
+        return GPU_DEFAULTS | task.defaults
+    return task.defaults
 
-    # Whoever sets --denoise-steps means the tests' steps too, unless they also say otherwise.
-    if "denoise_steps" in chosen:
-        defaults["eval_steps"] = 0
-    return defaults
+
+def tiny_defaults(task: Task) -> dict[str, Any]:
+    return TINY_DEFAULTS | task.for_tiny().defaults
 
 
 def is_llada_the_default() -> bool:
@@ -92,7 +124,7 @@ def make_parser(tasks: dict[str, Task], kind: type[Settings]) -> Parser:
     """A parser whose result holds only the flags that were given."""
     parser = Parser(
         usage="%(prog)s [flags]",
-        description="Train with SPG. [Defaults] are LLaDA's. --no-X turns the switch --X off.",
+        description="Train with SPG. [Defaults] are for LLaDA, then tiny. --no-X turns --X off.",
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("--task", choices=tasks, help=f"[{next(iter(tasks))}]")
@@ -125,14 +157,25 @@ def truth(text: str) -> bool:
 
 
 def help_for(setting: Field, tasks: dict[str, Task]) -> str:
-    """The help, then the default and each task's own: `the exponent [1.5; sudoku: 1.0]`."""
+    """The help, then the defaults: `the exponent [1.5; sudoku: 1.0] [tiny: 1.0; sudoku: 4.0]`."""
+    name = setting.name
     help = setting.metadata["help"]
     if setting.default is False or setting.default == "":
         return help
 
-    defaults = [str(setting.default)]
     by_name = {task.name: task for task in tasks.values()}  # A task may go by two names.
-    for task in by_name.values():
-        if setting.name in task.defaults:
-            defaults.append(f"{task.name}: {task.defaults[setting.name]}")
-    return f"{help} [{'; '.join(defaults)}]"
+    usual = listed(name, setting.default, {n: task.defaults for n, task in by_name.items()})
+    tiny_default = TINY_DEFAULTS.get(name, setting.default)
+    tiny = listed(name, tiny_default, {n: tiny_defaults(task) for n, task in by_name.items()})
+    if tiny == usual:
+        return f"{help} [{usual}]"
+    return f"{help} [{usual}] [tiny: {tiny}]"
+
+
+def listed(name: str, default: Any, by_task: dict[str, dict[str, Any]]) -> str:
+    """A default, and then the tasks that differ from it."""
+    entries = [str(default)]
+    for task_name, defaults in by_task.items():
+        if defaults.get(name, default) != default:
+            entries.append(f"{task_name}: {defaults[name]}")
+    return "; ".join(entries)

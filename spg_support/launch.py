@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from spg_support import devices, memory, ranks
+from spg_support import asking, devices, folder, memory, ranks, stored
 from spg_support.console import say
-from spg_support.failures import one_line_failures
 from spg_support.llada import Network
 from spg_support.loading import check_gpu_for, load_llada
-from spg_support.lora import add_lora, load_adapter
+from spg_support.lora import add_lora, check_adapter, load_adapter
 from spg_support.settings import check_settings
-from spg_support.task import Task
+from spg_support.task import Splits, Task
 from spg_support.text import Tokenizer
 from spg_support.tiny import TinyTokenizer, tiny_model
 
@@ -29,20 +26,33 @@ DEFAULT_MODEL = "GSAI-ML/LLaDA-8B-Instruct"
 
 
 @contextmanager
-def launched(settings: Settings, task_name: str, has_model: bool) -> Iterator[Settings]:
-    """Surround a run. Gives a copy of the settings, with the model and the folder filled in."""
-    s = replace(settings)
-    with one_line_failures(s):
-        check_settings(s)
-        if not (s.model or s.tiny or has_model):
-            s.model = DEFAULT_MODEL
+def launched(s: Settings, task: Task, has_model: bool) -> Iterator[None]:
+    """Surround a run: check its settings, fill in its model and folder, and lock the folder."""
+    check_settings(s)
+    check_starting_point(s, has_model)
+    if s.ask:
+        asking.read_problem(task, s.ask)
+    if not (s.model or s.tiny or has_model):
+        s.model = DEFAULT_MODEL
 
-        device = device_for(s)
-        with ranks.joined(device):
-            check_device(s, device, has_model)
-            if not s.out:
-                s.out = new_folder_name(task_name)
-            yield s
+    device = device_for(s)
+    with ranks.joined(device):
+        check_device(s, device, has_model)
+        if not s.out:
+            s.out = folder.new_name(task.name)
+
+        is_writing = not (s.check or s.ask)
+        with folder.locked(Path(s.out)) if is_writing else nullcontext():
+            yield
+
+
+def check_starting_point(s: Settings, has_model: bool) -> None:
+    if stored.resumes_with_weights(s):
+        return
+    if s.from_run:
+        stored.check_source(s, has_model)
+    elif s.adapter:
+        check_adapter(s.adapter)
 
 
 def check_device(s: Settings, device: str, has_model: bool) -> None:
@@ -55,18 +65,22 @@ def check_device(s: Settings, device: str, has_model: bool) -> None:
             check_gpu_for(s.model)
 
 
-def new_folder_name(task_name: str) -> str:
-    name = f"runs/{task_name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    return ranks.gather([name])[0]  # All ranks take the name that rank 0 chose.
-
-
 def device_for(s: Settings) -> str:
     return "cuda" if torch.cuda.is_available() and not s.tiny else "cpu"
 
 
 def needs_warm_start(s: Settings, task: Task, has_model: bool) -> bool:
-    """Only a tiny model that we make ourselves does, and only if the task can teach it."""
-    return s.tiny and not has_model and s.warm_steps > 0 and task.demonstrate is not None
+    """Only a tiny model that we make from nothing does, and only if the task can teach it."""
+    is_new = s.tiny and not has_model and not s.from_run
+    return is_new and s.warm_steps > 0 and task.demonstrate is not None
+
+
+def load_data(s: Settings, task: Task, has_model: bool) -> Splits:
+    """Read the sets that this run needs, and so download no others."""
+    is_training = needs_warm_start(s, task, has_model) or not (s.eval_only or s.ask)
+    if s.ask and not is_training and task.asking and not task.asking.has_preamble:
+        return Splits(train=[], validation=[], test=[])
+    return task.load(s.train_data, s.eval_data, is_training)
 
 
 def make_model(s: Settings, device: str) -> tuple[Network, Tokenizer]:
@@ -75,10 +89,13 @@ def make_model(s: Settings, device: str) -> tuple[Network, Tokenizer]:
         say(f"Using the tiny model. {what_about_llada()}")
         return tiny_model(), TinyTokenizer()
 
+    config = stored.adapter_config(s)
     say(f"Loading {s.model}")
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     model, tokenizer = load_llada(s.model, device, dtype)
-    if s.adapter:
+    if config:
+        add_lora(model, config["r"], config["lora_alpha"], config["target_modules"])
+    elif s.adapter:
         load_adapter(model, s.adapter)
     else:
         add_lora(model, s.lora_rank, s.lora_alpha)

@@ -51,7 +51,7 @@ def load_llada(
             devices.avoid_cudnn_attention()
 
         fetch(name, ["model*.safetensors"])
-        tensors = read_weights(folder, device, dtype)
+        tensors = read_weights(folder, device, dtype, source)
         check_fit(source, tensors, model.state_dict())
         model.load_state_dict(tensors, assign=True)
         model.requires_grad_(False)
@@ -100,7 +100,7 @@ def refuse_unfit_gpu(source: str, gib: float, device: Any = devices.LOCAL_RANK) 
         raise InputError(f"{source} {shortcoming}; try --tiny")
 
 
-def read_weights(folder: Path, device: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+def read_weights(folder: Path, device: Any, dtype: torch.dtype, source: str) -> dict[str, Tensor]:
     """Read the tensors of every shard, under the names of our layers."""
     index = folder / "model.safetensors.index.json"
     if index.exists():
@@ -111,8 +111,9 @@ def read_weights(folder: Path, device: Any, dtype: torch.dtype) -> dict[str, Ten
 
     tensors = {}
     for shard in shards:
-        for name, tensor in safetensors.torch.load_file(folder / shard).items():
-            tensors[name.removeprefix(PREFIX)] = tensor.to(device, dtype)
+        with reading(f"{source}: its file {shard}"):
+            for name, tensor in safetensors.torch.load_file(folder / shard).items():
+                tensors[name.removeprefix(PREFIX)] = tensor.to(device, dtype)
     return tensors
 
 

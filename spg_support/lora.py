@@ -11,7 +11,7 @@ import safetensors.torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from spg_support.errors import check_fit
+from spg_support.errors import InputError, check_fit
 from spg_support.failures import reading
 from spg_support.loading import PREFIX
 from spg_support.storage import write
@@ -37,7 +37,11 @@ def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] = TARGE
         nn.init.zeros_(layer.lora_B.weight)  # so that the model starts as it was
         layer.register_forward_hook(partial(add_low_rank_term, alpha / rank))
 
-    model.lora = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": targets}
+    model.lora = config_for(rank, alpha, targets)
+
+
+def config_for(rank: int, alpha: float, targets: Sequence[str]) -> dict[str, Any]:
+    return {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": targets}
 
 
 def is_target(path: str, targets: Sequence[str]) -> bool:
@@ -52,6 +56,11 @@ def add_low_rank_term(scale: float, layer: Any, inputs: tuple[Tensor], output: T
     A = layer.lora_A.weight.to(output.dtype)
     B = layer.lora_B.weight.to(output.dtype)
     return output.add_(F.linear(F.linear(x, A), B), alpha=scale)
+
+
+def check_adapter(folder: str) -> None:
+    if not Path(folder, WEIGHTS_FILE).is_file():
+        raise InputError(f"--adapter {folder} must be a folder that holds {WEIGHTS_FILE}")
 
 
 def load_adapter(model: Any, folder: str | Path) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from spg_support.ranks import gather
 
 if TYPE_CHECKING:
-    from spg import Completion
+    from spg import Rollout
 
 # Names with their values. A name comes up once for each part of the batch that reported it.
 Figures = list[tuple[str, list[float]]]
@@ -62,9 +62,8 @@ class RoundTally:
         self.group_size = group_size
         self.began = time.perf_counter()
 
-    def metrics(
-        self, rewards: list[float], batch: list[Completion], updates: list[Figures]
-    ) -> dict[str, Any]:
+    def metrics(self, rollouts: list[Rollout], updates: list[Figures]) -> dict[str, Any]:
+        rewards = [rollout.reward for rollout in rollouts]
         g = self.group_size
         groups = [rewards[start : start + g] for start in range(0, len(rewards), g)]
 
@@ -73,7 +72,8 @@ class RoundTally:
         figures += [("elbo", []), ("eubo", [])]
         for reported in updates:
             figures += reported
-        figures.append(("completion_length", gather([len(c.tokens) for c in batch])))
+        figures.append(("completion_length", gather([len(r.tokens) for r in rollouts])))
+        figures.append(("correct", gather([r.is_correct for r in rollouts])))
         figures.append(("no_signal", gather([len(set(group)) == 1 for group in groups])))
 
         row: dict[str, Any] = {"round": self.round}

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from spg_support import display, ranks, seeding
-from spg_support.console import say
+from spg_support import ranks, seeding
+from spg_support.console import excerpt, say
 from spg_support.devices import GIB
 from spg_support.errors import InputError
 from spg_support.metrics import mean_figure
@@ -52,7 +52,7 @@ def check(
     say(f"\nSampling {len(drawn)} groups...")
     began = time.perf_counter()
     rollouts = trainer.roll_out(drawn, round=1)
-    rewards = [trainer.task.checked_reward(r.problem, r.text) for r in rollouts]
+    rewards = [trainer.task.grade(r.problem, r.text)[0] for r in rollouts]
     rollout_seconds = time.perf_counter() - began
     share_with_signal = report_signal(rollouts, rewards, s.group_size)
 
@@ -132,8 +132,9 @@ def report_signal(rollouts: list[Rollout], rewards: list[float], g: int) -> floa
     has_signal = [len(set(rewards[group])) > 1 for group in groups]
 
     shown = groups[has_signal.index(True)] if any(has_signal) else groups[0]
-    texts = [rollout.text for rollout in rollouts[shown]]
-    display.show_rewards(rollouts[shown][0].problem, texts, rewards[shown])
+    say(f"\nOne group, for {excerpt(str(rollouts[shown][0].problem))}")
+    for rollout, reward in zip(rollouts[shown], rewards[shown]):
+        say(f"  reward {reward:5.2f}  {excerpt(rollout.text)}")
 
     has_signal = ranks.gather(has_signal)
     share = sum(has_signal) / len(has_signal)
@@ -174,7 +175,7 @@ def report_hours(trainer: Trainer, data: Splits, seconds: Seconds) -> dict[str, 
         "validation": validations * a_validation / 3600,
         "tests": 2 * a_test / 3600,
     }
-    say(f"Projected time: {duration(sum(hours.values()))}, if answers stay as long as they are")
+    say(f"Projected time: {sum(hours.values()):.3g} hours, if answers stay as long as they are")
     say(f"  {s.rounds} rounds: {duration(hours['rounds'])}")
     say(f"  {validations} validation(s): {duration(hours['validation'])}")
     say(f"  2 tests: {duration(hours['tests'])}")
@@ -184,7 +185,7 @@ def report_hours(trainer: Trainer, data: Splits, seconds: Seconds) -> dict[str, 
 def duration(hours: float) -> str:
     if hours >= 1:
         return f"{hours:.1f} hours"
-    return f"{hours:.2f} hours ({hours * 60:.1f} minutes)"
+    return f"{hours * 60:.1f} minutes"
 
 
 def report_disk(trainer: Trainer) -> float:
@@ -198,7 +199,7 @@ def report_disk(trainer: Trainer) -> float:
     needed = (2 * checkpoint + adapter) / GIB
 
     free = shutil.disk_usage(nearest_existing(Path(trainer.settings.out))).free / GIB
-    say(f"Projected disk: {needed:.2f} GiB at most for the weights, with {free:.0f} GiB free")
+    say(f"Projected disk: {needed:.3g} GiB at most for the weights, with {free:.0f} GiB free")
     if free < needed:
         say("Warning: that does not fit. Choose another --out.")
     return needed

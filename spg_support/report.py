@@ -61,13 +61,11 @@ def describe_plan(s: Settings) -> str:
     return f"{work}; {blocks}, with {steps} step(s) each ({test_steps} in tests)"
 
 
-def show_test(when: str, score: dict[str, Any], example: dict[str, Any]) -> None:
+def show_test(when: str, score: dict[str, Any]) -> None:
     lowest, highest = score["interval"]
     line = f"Test {when}: {score['accuracy']:.1%} of {score['n']} correct"
     line += f" (95% interval {lowest:.1%} to {highest:.1%})"
     for name, value in score.items():
         if value and name not in ("accuracy", "n", "interval"):
             line += f", {name} {value:.3g}"
-
     say(line)
-    say(f"  {example['problem']!s:.300} -> {example['completion']!r:.1200}")

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from spg import Settings
 
 CHANGEABLE_GROUPS = ("run", "memory")
-NOT_STORED = ("out", "resume", "eval_only", "check")  # These belong to a command, not to its run.
+NOT_STORED = ("out", "resume", "eval_only", "check", "ask")  # They belong to a command alone.
+STARTING_POINTS = ("adapter", "from_run", "last")  # where a run's first weights came from
 
 # Checkpoints of version 0.1.0 hold no changeable settings, so they get that version's defaults.
 FIRST_DEFAULTS = {"eval_every": 25, "save_every": 10, "batch_tokens": 8192, "rollout_tokens": 16384}
+FIRST_DEFAULTS |= {"log_completions": 0}
 FIRST_TINY_DEFAULTS = FIRST_DEFAULTS | {"eval_every": 0, "save_every": 40, "rounds": 5}
 FIRST_TINY_TASK_DEFAULTS = {"math": {"rounds": 1000}}  # for the tasks whose own differ from those
 
@@ -61,6 +63,14 @@ def stored_settings(folder: str, tasks: dict[str, Task], kind: type[Settings]) -
     return stored
 
 
+def inherited_settings(folder: str, tasks: dict[str, Task], kind: type[Settings]) -> dict[str, Any]:
+    """What --from-run takes over: the task, and the settings of the model and the sampler."""
+    names = {f.name for f in fields(kind) if f.metadata["group"] in ("model", "sampler")}
+    names = (names | {"task"}) - set(STARTING_POINTS)
+    stored = stored_settings(folder, tasks, kind)
+    return {name: value for name, value in stored.items() if name in names}
+
+
 def first_defaults(task: Task, is_tiny: bool) -> dict[str, Any]:
     """The changeable settings that version 0.1.0 gave a task."""
     if not is_tiny:
@@ -69,7 +79,9 @@ def first_defaults(task: Task, is_tiny: bool) -> dict[str, Any]:
     return FIRST_TINY_DEFAULTS | own
 
 
-def check_unchanged(s: Settings, now: dict[str, Any], stored: dict[str, Any]) -> None:
+def check_unchanged(
+    s: Settings, now: dict[str, Any], stored: dict[str, Any], has_weights: bool
+) -> None:
     """Refuse to resume with other fixed settings, or other data, than the checkpoint's."""
     own_defaults = {dashed(setting): setting.default for setting in fields(s)}
     wanted = {key: own_defaults.get(key) for key in now} | stored
@@ -77,4 +89,8 @@ def check_unchanged(s: Settings, now: dict[str, Any], stored: dict[str, Any]) ->
     # A model that the caller brings has no name to compare. Its weights' shapes are checked later.
     if not s.model and not s.tiny:
         wanted["--model"] = ""
+
+    # Once the checkpoint has weights, it does not matter where they first came from.
+    if has_weights:
+        wanted |= {flag: now[flag] for flag in ("--adapter", "--from-run")}
     check_fit("--resume: this command", now, wanted)

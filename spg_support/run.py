@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -12,16 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from spg_support import checkpoint, console, ranks, report, resuming
+from spg_support import asking, checkpoint, console, display, logs, ranks, report, resuming
 from spg_support.console import say
 from spg_support.errors import InputError, check_fit
 from spg_support.failures import CHECKPOINT_FILE
+from spg_support.folder import refuse_if_used
 from spg_support.lora import save_adapter
+from spg_support.pictures import Pieces
 from spg_support.storage import write
 from spg_support.task import Problem, Splits, Task
 
 if TYPE_CHECKING:
     from spg import Settings, Trainer
+
+OnRound = Callable[[dict[str, Any]], object]  # is given each round's metrics
 
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 PATIENCE = 5  # rounds of nothing but non-finite updates, after which a run stops
@@ -29,8 +33,11 @@ SILENCE = 10  # rounds with no signal, after which a run says so
 
 
 class Run:
-    def __init__(self, s: Settings, task: Task, data: Splits) -> None:
+    def __init__(
+        self, s: Settings, task: Task, data: Splits, on_round: OnRound | None = None
+    ) -> None:
         """Open the folder that --out names. Nothing is written yet."""
+        self.on_round = on_round
         self.folder = Path(s.out)
         self.path = self.folder / CHECKPOINT_FILE
         self.data = limited(data, s.eval_limit)
@@ -45,6 +52,8 @@ class Run:
         self.state = checkpoint.State(
             fixed=fixed,
             changeable=resuming.changeable_flags(s),
+            lora=None,
+            steps_before=None,
             before=None,
             best_round=0,
             metrics=[],
@@ -52,19 +61,14 @@ class Run:
 
         if s.resume:
             self.reopen(s)
-        elif self.holds_a_run():
-            raise InputError(
-                f"--out {s.out} already holds a run: add --resume, or choose another folder"
-            )
-
-    def holds_a_run(self) -> bool:
-        names = (CHECKPOINT_FILE, "metrics.jsonl", "summary.json")
-        return any((self.folder / name).exists() for name in names)
+        elif not s.ask:
+            refuse_if_used(s)
 
     def reopen(self, s: Settings) -> None:
         """Take up the checkpoint's history, if it is that of the run which `s` describes."""
         stored, self.tensors = checkpoint.load(self.path)
-        resuming.check_unchanged(s, self.state["fixed"], stored["fixed"])
+        resuming.check_unchanged(s, self.state["fixed"], stored["fixed"], self.has_weights())
+        stored["fixed"] = self.state["fixed"]
         stored["changeable"] = self.state["changeable"]
         self.state = stored
 
@@ -85,40 +89,61 @@ class Run:
                 f"no training prompt leaves room for --gen-length {s.gen_length}"
                 " in the model's context"
             )
-        self.summary |= report.announce(trainer, self.data, len(problems))
+        if not s.ask:
+            self.summary |= report.announce(trainer, self.data, len(problems))
+        self.state["lora"] = getattr(trainer.model, "lora", None)
 
         ranks.wait_for_all()  # Every rank has looked into the folder before rank 0 writes there.
-        if not (s.resume or s.eval_only or s.check):
+        if not (s.resume or s.eval_only or s.check or s.ask):
             self.save(trainer)  # From here on, --resume works.
         return problems
 
     def test_before(self, trainer: Trainer) -> None:
         if self.state["before"] is None:
             self.state["before"] = self.test(trainer, self.data.test, "before")
+            self.state["steps_before"] = self.denoise_example(trainer)
         self.save(trainer)
 
     def finish(self, trainer: Trainer) -> dict[str, Any]:
-        """Test the final weights, and write the summary."""
-        if not trainer.settings.eval_only:
+        """Test the final weights, show them at work, and write the summary."""
+        s = trainer.settings
+        if not s.eval_only:
             self.summary["before"] = self.state["before"]
             self.summary["best_round"] = self.state["best_round"]
             self.summary["has_stepped"] = has_stepped(trainer)
         self.summary["after"] = self.test(trainer, self.data.test, "after")
 
+        # A test of a stored run also leaves the weights that it tested, as an adapter.
+        if s.eval_only and s.from_run and self.state["lora"]:
+            weights = {name: weight.data for name, weight in trainer.weights.items()}
+            save_adapter(self.folder / "adapter", self.state["lora"], weights)
         write(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
-        say(f"The run's files are in {trainer.settings.out}")
+
+        steps_after = self.denoise_example(trainer)
+        display.show_change(self.data.test[0], self.state.get("steps_before"), steps_after)
+        say(f"\nThe run's files are in {s.out}")
         if self.summary.get("has_stepped") is False:
             say(
                 "Warning: this run learnt nothing. It never took a step, since no update had a"
                 " usable gradient. --check shows a group's rewards."
             )
+        say(f"To ask the model: {asking.how_to_ask(trainer.task, s, self.data)}")
         return self.summary
 
     def test(self, trainer: Trainer, problems: list[Problem], when: str) -> dict[str, Any]:
         score, answers = trainer.evaluate(problems, f"test {when}")
         write(self.folder / "generations.jsonl", answers)
-        report.show_test(when, score, answers[0])
+        if when == "before":  # The test after training will replace that file.
+            write(self.folder / "generations_before.jsonl", answers)
+        report.show_test(when, score)
         return score
+
+    def denoise_example(self, trainer: Trainer) -> list[Pieces] | None:
+        """The steps in which the model answers the first test problem, if it can read that one."""
+        problem = self.data.test[0]
+        if ranks.RANK > 0 or not trainer.fits(problem):
+            return None
+        return display.denoise(trainer, problem).steps
 
     # ---- The rounds ----
 
@@ -126,10 +151,17 @@ class Run:
         """The same as `trainer.learn`, which has the loop."""
         trainer.learn(problems, validation, self)
 
-    def remaining_rounds(self, last: int) -> Iterator[int]:
+    def remaining_rounds(self, trainer: Trainer) -> Iterator[int]:
         """Count from the first round that is not yet recorded, with a progress bar."""
         rows = self.state["metrics"]
         done = len(rows)
+        last = trainer.settings.rounds
+        logs.rewind(self.folder, rows)
+
+        # A new run shows the method once, and for that it watches the loss.
+        if done == 0 and ranks.RANK == 0:
+            trainer.loss = display.WatchedLoss(trainer.loss)
+
         bar = console.progress(range(done + 1, last + 1), "SPG", initial=done, total=last)
         for round in bar:
             yield round
@@ -145,12 +177,18 @@ class Run:
         is_last = round == s.rounds
         self.state["metrics"].append(metrics)
         self.check_health(s)
+        display.show_group_once(trainer, round)
 
+        if s.log_completions and (round == 1 or round % s.log_completions == 0):
+            logs.write_completions(self.folder, round, trainer.rollouts)
         if is_last or (s.eval_every and round % s.eval_every == 0):
             self.validate(trainer, validation)
-        write(self.folder / "metrics.jsonl", self.state["metrics"])
+        logs.append_metrics(self.folder, metrics)
         if is_last or round % s.save_every == 0:
             self.save(trainer)
+
+        if self.on_round and ranks.RANK == 0:
+            self.on_round(dict(metrics))
 
     def check_health(self, s: Settings) -> None:
         rows = self.state["metrics"]

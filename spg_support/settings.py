@@ -8,10 +8,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spg_support.errors import InputError
-from spg_support.lora import WEIGHTS_FILE
+from spg_support.lora import check_adapter
 
 if TYPE_CHECKING:
     from spg import Settings
+
+# Far above any real run's. Past these a slip of the finger would hang, or fill the memory.
+CEILINGS = {
+    "prompts": 10_000,
+    "group_size": 1000,
+    "updates": 1000,
+    "copies": 1000,
+    "gen_length": 32_768,
+    "block_length": 32_768,
+    "lora_rank": 4096,
+    "rounds": 10_000_000,
+    "warm_steps": 10_000_000,
+    "beta": 10_000,
+    "lr": 100,
+    "temperature": 1000,
+}
+MOST_ROLLOUTS = 100_000  # in one round
 
 
 def flag(group: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
@@ -41,6 +58,8 @@ def check_settings(s: Settings) -> None:
     for setting in fields(s):
         check_range(setting, getattr(s, setting.name))
 
+    if s.prompts * s.group_size > MOST_ROLLOUTS:
+        raise InputError(f"--prompts times --group-size must be at most {MOST_ROLLOUTS:,}")
     if s.gen_length % s.block_length:
         raise InputError(
             f"--gen-length {s.gen_length} must be a multiple of --block-length {s.block_length}"
@@ -49,8 +68,12 @@ def check_settings(s: Settings) -> None:
         raise InputError(
             "--tiny does not go with --model or --adapter, and an --adapter needs its --model"
         )
-    if s.adapter and not Path(s.adapter, WEIGHTS_FILE).is_file():
-        raise InputError(f"--adapter {s.adapter} must be a folder that holds {WEIGHTS_FILE}")
+    if s.adapter and not s.resume and not s.from_run:
+        check_adapter(s.adapter)
+    if s.last and not s.from_run:
+        raise InputError("--last needs --from-run")
+    if s.ask and (s.resume or s.check):
+        raise InputError("--ask does not go with --resume or --check: name a run with --from-run")
     if not os.access(nearest_existing(Path(s.out)), os.W_OK | os.X_OK):
         raise InputError(f"--out {s.out or 'runs/'} is not a folder that can be written")
     if s.resume and (s.eval_only or not s.out):
@@ -65,8 +88,9 @@ def check_range(setting: Field, value: Any) -> None:
     if not isinstance(value, int | float):
         return
     least, most = setting.metadata["range"]
+    most = min(most, CEILINGS.get(setting.name, most))
     if value > most:
-        raise InputError(f"{dashed(setting)} must be at most {most:g}")
+        raise InputError(f"{dashed(setting)} must be at most {most:,.13g}")
     if not value >= least:  # Put this way round, it refuses NaN too.
         raise InputError(f"{dashed(setting)} must be at least {least:g}")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
-from spg_support.errors import InputError
+from spg_support.errors import InputError, RewardError
 
 Problem = dict[str, Any]
 Problems = list[Problem]
@@ -23,6 +23,16 @@ class Splits:
 
 # Takes the user's training file or "", their test file or "", and whether the run trains.
 Loader = Callable[[str, str, bool], Splits]
+
+
+@dataclass(frozen=True)
+class Asking:
+    """How a task's problems are typed after --ask."""
+
+    example: str
+    read: Callable[[str], Problem]  # raises a ValueError that says what it expects
+    can_check: bool = False  # whether `is_correct` works without a reference answer
+    has_preamble: bool = True  # if not, asking needs none of the task's data
 
 
 def no_figures(problems: Problems, texts: list[str]) -> dict[str, float]:
@@ -46,6 +56,8 @@ class Task:
     tiny_load: Loader | None = None
     tiny_defaults: dict[str, Any] = field(default_factory=dict)
 
+    asking: Asking | None = field(default=None, kw_only=True)  # without it, --ask takes JSON
+
     def for_tiny(self) -> "Task":
         """This task as the tiny model meets it."""
         return replace(
@@ -63,12 +75,23 @@ class Task:
         """The reward, for certain a finite number: one NaN would spoil its whole group."""
         try:
             reward = self.reward(problem, text)
-            if not math.isfinite(reward):
-                raise ValueError(f"{reward} is not a finite number")
-            return float(reward)
         except Exception as error:
-            message = f"the {self.name} reward failed on {problem!r:.200}: {error!r}"
-            raise InputError(message) from error
+            raise RewardError(self.blame(problem, repr(error))) from error
+
+        try:
+            is_finite = math.isfinite(reward)
+        except TypeError:
+            is_finite = False
+        if not is_finite:
+            raise InputError(self.blame(problem, f"{reward!r:.60} is not a finite number"))
+        return float(reward)
+
+    def blame(self, problem: Problem, fault: str) -> str:
+        return f"the {self.name} reward failed on {problem!r:.200}: {fault}"
+
+    def grade(self, problem: Problem, text: str) -> tuple[float, bool]:
+        """The reward and the verdict. We ask back to back, so that any cache serves both."""
+        return self.checked_reward(problem, text), bool(self.is_correct(problem, text))
 
     def score(self, problems: Problems, texts: list[str], verdicts: list[bool]) -> dict[str, Any]:
         """The accuracy with its 95% interval, and the task's own figures."""

@@ -1,5 +1,6 @@
 """A task that a random model can earn rewards on, and ways to run it. As a script it trains."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -78,6 +79,16 @@ def make_trainer(
     return spg.Trainer(task, model, tokenizer, replace(spg.Settings(**SMALL), **changes), loss)
 
 
+def best_at_validation(number):
+    """LETTERS, on which only the validation with this number, counted from 1, scores."""
+    validation, calls = LETTERS.load("", "", True).validation, itertools.count()
+
+    def is_correct(problem, text):
+        return problem in validation and next(calls) // len(validation) == number - 1
+
+    return replace(LETTERS, is_correct=is_correct)
+
+
 def gradient(trainer):
     return torch.cat([p.grad.flatten() for p in trainer.weights.values()])
 
@@ -96,6 +107,8 @@ def outcome(folder):
             for name, t in load_file(folder / "checkpoint.safetensors").items()
         },
         "answers": lines(folder / "generations.jsonl"),
+        "completions": [lines(path) for path in sorted(folder.glob("completions/*"))],
+        "answers before": lines(folder / "generations_before.jsonl"),
         "scores": (summary["before"], summary["after"]),
         "files": sorted(str(path.relative_to(folder)) for path in folder.rglob("*")),
     }

@@ -2,11 +2,10 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
-from helpers import LETTERS, ROOT, lines, run, start
+from helpers import ROOT, best_at_validation, lines, run, start
 from safetensors.torch import load_file
 
 import spg
@@ -54,8 +53,7 @@ def test_a_new_process_gives_the_same_answers(llada, trained, tmp_path):
 
 
 def test_the_adapter_is_the_best_on_validation_not_the_last(llada, tmp_path, capsys):
-    calls = iter(range(999))  # Seven problems each: the test, then validation after rounds 2 and 4.
-    task = replace(LETTERS, is_correct=lambda problem, text: 7 <= next(calls) < 14)
+    task = best_at_validation(1)
     assert run("--model", llada, "--out", tmp_path / "long", task=task)["best_round"] == 2
     assert "weights of round 2" in capsys.readouterr().out
     run("--model", llada, "--rounds", 2, "--out", tmp_path / "short")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import LETTERS, lines, outcome, run
+from helpers import LETTERS, best_at_validation, lines, outcome, run
 
 import spg
 from experiments import baselines, evaluate
@@ -93,7 +93,7 @@ def test_a_run_with_no_signal_says_so(tmp_path, capsys):
     assert not run("--tiny", "--rounds", 12, "--out", tmp_path / "a", task=NO_SIGNAL)["has_stepped"]
     said = capsys.readouterr().out
     assert said.count("the last 10 rounds had no signal") == 1 and "Keeping" not in said
-    assert "this run learnt nothing" in said.splitlines()[-1]
+    assert "this run learnt nothing" in said.splitlines()[-2]
 
     assert run("--tiny", "--rounds", 12, "--out", tmp_path / "b")["has_stepped"]
     assert "Warning" not in capsys.readouterr().out
@@ -102,8 +102,7 @@ def test_a_run_with_no_signal_says_so(tmp_path, capsys):
 def test_the_adapter_is_written_only_when_the_best_round_changes(llada, tmp_path, monkeypatch):
     written = []
     monkeypatch.setattr("spg_support.run.save_adapter", lambda *_: written.append(1))
-    calls = itertools.count()  # Seven problems each: the test, and then rounds 1 to 4.
-    task = replace(LETTERS, is_correct=lambda problem, text: 14 <= next(calls) < 21)
+    task = best_at_validation(2)
     run("--model", llada, "--eval-every", 1, "--save-every", 1, "--out", tmp_path, task=task)
     assert len(written) == 2
 

@@ -27,6 +27,15 @@ def settings(*flags):
         ("--beta 0", "--beta"),
         ("--beta nan", "--beta"),
         ("--lr inf", "--lr"),
+        ("--prompts 1000000000", "--prompts must be at most 10,000"),
+        ("--prompts 9000 --group-size 900", "--prompts times --group-size"),
+        ("--gen-length 4000000000", "--gen-length must be at most"),
+        ("--last", "--last needs --from-run"),
+        ("--from-run nowhere", "--from-run: the checkpoint nowhere"),
+        ("--ask 3+5", "as in --ask '3 5 7=22'"),
+        ("--task sudoku --ask 1230", "16 digits"),
+        ("--task sudoku --ask 1100000000000000", "no solution"),
+        ("--check --eval-only", "--check"),
         ("--rounds many", "--rounds"),
         ("--task chess", "--task"),
         ("--tiny --model x", "--tiny"),
@@ -105,4 +114,4 @@ def test_importing_and_help_load_no_model_and_write_nothing(tmp_path):
     code = "import sys, spg; assert 'transformers' not in sys.modules; print('quiet'); spg.main()"
     said, errors = start("-c", code, "--help", cwd=tmp_path).communicate()
     assert said.startswith("quiet\nusage:") and not errors and not list(tmp_path.iterdir())
-    assert "\nsampler:" in said and "[1.5; sudoku: 1.0]" in " ".join(said.split())
+    assert "\nsampler:" in said and "[1.5; sudoku: 1.0] [tiny: 1.0" in " ".join(said.split())

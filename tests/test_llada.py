@@ -154,6 +154,15 @@ def test_a_checkpoint_that_does_not_fit_is_refused(llada, tmp_path, damage, caus
         spg.load_llada(folder)
 
 
+def test_a_damaged_shard_is_named(llada, tmp_path):
+    folder = shutil.copytree(llada, tmp_path / "model")
+    (folder / "two.safetensors").write_bytes(b"cut short")
+    shards = {"a": "model.safetensors", "b": "two.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    with pytest.raises(InputError, match="its file two.safetensors cannot be loaded"):
+        spg.load_llada(folder)
+
+
 def test_a_small_gpu_is_told_before_the_weights_are_downloaded(tmp_path, monkeypatch):
     big = CONFIG | dict(d_model=4096, n_layers=32, mlp_hidden_size=12288, embedding_size=126464)
     (tmp_path / "config.json").write_text(json.dumps(big))

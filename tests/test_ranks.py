@@ -125,6 +125,12 @@ def test_each_problem_is_graded_once_one_rank_writes_and_both_skip_an_overflow(r
     assert first["skipped"] == second["skipped"] == 2
 
 
+def test_the_log_holds_the_rollouts_of_both_ranks_as_one_process_samples_them(ranks, tmp_path):
+    run("--tiny", "--rounds", 1, "--out", tmp_path)
+    wanted = lines(tmp_path / "completions/00001.jsonl")
+    assert lines(ranks / "whole/completions/00001.jsonl") == wanted and len(wanted) == 12
+
+
 def test_resuming(ranks):
     assert outcome(ranks / "resumed") == outcome(ranks / "whole")
 

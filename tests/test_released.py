@@ -139,7 +139,9 @@ def test_a_checkpoint_of_the_release_gets_the_defaults_of_the_release(command, t
     save_file({}, tmp_path / "checkpoint.safetensors", header)
 
     found = spg.parse_flags(argv=[*command.split(), "--out", str(tmp_path), "--resume"])[1]
-    assert found == spg.Settings(**settings | {"out": str(tmp_path), "resume": True})
+    assert found == spg.Settings(
+        **settings | {"out": str(tmp_path), "resume": True}, log_completions=0
+    )
 
 
 def test_a_stored_adapter_loads_whole_and_gives_the_same_answers(stored):
@@ -152,3 +154,18 @@ def test_a_stored_adapter_loads_whole_and_gives_the_same_answers(stored):
     spg.train(LETTERS, settings=spg.parse_flags(LETTERS, flags)[1])
     found, wanted = lines("test/generations.jsonl"), lines("lora-whole/generations.jsonl")
     assert [row["completion"] for row in found] == [row["completion"] for row in wanted]
+
+
+@pytest.mark.parametrize(
+    "name, task, ask",
+    [("tiny", TASKS["sudoku"], "0410100040210104"), ("lora", LETTERS, '{"question": "0"}')],
+)
+def test_a_stored_run_can_be_asked_and_tested(stored, name, task, ask):
+    asked = spg.fit(task, from_run=name, ask=ask)
+    spg.fit(task, from_run=name, eval_only=True, eval_limit=1, out="test")
+    assert asked["completion"] == lines("test/generations.jsonl")[0]["completion"]
+    if name == "tiny":  # The warm start alone gets this one wrong.
+        assert asked["correct"]
+    else:
+        ours, theirs = (load_file(f"{f}/adapter/adapter_model.safetensors") for f in ("test", name))
+        assert ours.keys() == theirs.keys() and all(ours[k].equal(theirs[k]) for k in ours)

@@ -25,7 +25,7 @@ def finished(tmp_path_factory):
 
 
 class Crash(BaseException):
-    """Nothing in spg.py catches this or cleans up after it, so it leaves what kill -9 would."""
+    """Nothing in spg.py catches this, so it stops a run wherever it is."""
 
 
 @pytest.mark.parametrize("is_tiny", [True, False])
@@ -47,6 +47,10 @@ def test_a_crash_in_any_write_resumes_to_the_same_run(llada, tmp_path, monkeypat
         with pytest.raises(Crash):
             run(*model, "--out", out := tmp_path / str(crash_at))
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+        (out / "draft.tmp").write_bytes(b"half")  # kill -9 leaves these two as well
+        if (out / "metrics.jsonl").exists():
+            with open(out / "metrics.jsonl", "a") as log:
+                log.write('{"round": ')
         run(*model, "--out", out, "--resume")
         assert outcome(out) == outcome(tmp_path / "whole"), crash_at
 
@@ -64,7 +68,7 @@ def test_real_signals_one_after_another(tmp_path):
             *command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
         )
         while process.poll() is None and not (
-            (log := out / "metrics.jsonl").exists() and len(lines(log)) >= rounds
+            (log := out / "metrics.jsonl").exists() and log.read_text().count("\n") >= rounds
         ):
             time.sleep(0.005)
         process.send_signal(how)
@@ -160,10 +164,10 @@ def test_refusals_change_nothing(finished, tmp_path, damage, flags, cause):
     out = shutil.copytree(finished, tmp_path / "run")
     if damage:
         damage(out / "checkpoint.safetensors")
-    before = {path: path.read_bytes() for path in out.iterdir()}
+    before = {path: path.read_bytes() for path in out.rglob("*.*")}
     with pytest.raises(SystemExit, match=f"^error: .*{cause}.*$"):
         run("--tiny", "--out", out, *flags)
-    assert before == {path: path.read_bytes() for path in out.iterdir()}
+    assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
 
 
 def test_other_data_is_refused(finished):
@@ -186,5 +190,6 @@ def test_a_full_disk_leaves_the_last_checkpoint(finished, tmp_path, monkeypatch)
     ):
         patch.setattr(os, "fsync", full)
         run("--rounds", 4, "--out", tmp_path, "--resume")
+    assert not list(tmp_path.rglob("*.tmp"))
     run("--rounds", 4, "--out", tmp_path, "--resume")
     assert outcome(tmp_path) == outcome(finished)

@@ -214,7 +214,7 @@ def test_without_a_validation_set_the_run_says_so_and_keeps_its_last_weights(tmp
         is_correct=lambda problem, text: graded.append(problem["question"]),
     )
     assert run("--tiny", "--out", tmp_path, task=task)["best_round"] == 4
-    assert graded == ["test", "test"]
+    assert len(graded) == 2 + 4 * 3 * 4  # the two tests and the rollouts, and nothing else
     assert "validation" not in (tmp_path / "metrics.jsonl").read_text()
     said = capsys.readouterr().out
     assert "no validation set" in said and "round 4, the last" in said

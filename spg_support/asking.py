@@ -1,0 +1,78 @@
+"""--ask: answer one problem of the user's, showing the denoising steps. It writes no file."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from typing import TYPE_CHECKING, Any
+
+from spg_support import display, failures
+from spg_support.console import excerpt, say
+from spg_support.errors import InputError
+from spg_support.task import Problem, Splits, Task
+
+if TYPE_CHECKING:
+    from spg import Settings, Trainer
+
+
+def read_problem(task: Task, text: str) -> Problem:
+    """A task says how its problems are typed. If it does not, they are typed as JSON."""
+    if not text.strip():
+        raise InputError("--ask is blank")
+    try:
+        text.encode()  # A shell can pass bytes that are no text, which a tokenizer cannot take.
+        problem = task.asking.read(text) if task.asking else json.loads(text)
+        task.prompt(problem)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        if task.asking:
+            advice = f"{error}, as in --ask {shlex.quote(task.asking.example)}"
+        else:
+            advice = f"give a {task.name} problem as a JSON object with its fields ({error!r:.100})"
+        raise InputError(f"--ask {text!r:.60}: {advice}") from error
+    return problem
+
+
+def answer(trainer: Trainer) -> dict[str, Any]:
+    """Show the answer to --ask. Returns it with the problem and, if there is one, the verdict."""
+    task = trainer.task
+    problem = read_problem(task, trainer.settings.ask)
+    if not trainer.fits(problem):
+        raise InputError("--ask is too long: it leaves the model no room for its answer")
+
+    denoising = display.denoise(trainer, problem)
+    say(f"\nThe model's steps ({display.legend(problem)}):")
+    display.show_denoising(problem, denoising.steps, most=23)
+    say("\nIts answer:")
+    for line in denoising.text.split("\n"):
+        say(f"  {excerpt(line, most=10_000)}")
+
+    is_correct = None
+    if task.asking and task.asking.can_check:
+        is_correct = bool(task.is_correct(problem, denoising.text))
+        say("That is correct." if is_correct else "That is wrong.")
+    return {"problem": problem, "completion": denoising.text, "correct": is_correct}
+
+
+def how_to_ask(task: Task, s: Settings, data: Splits) -> str:
+    """The command, or in a program the call, that asks the model with which a run has ended."""
+    if not s.eval_only:
+        source: dict[str, Any] = {"from_run": s.out}
+    elif s.from_run:
+        source = {"from_run": s.from_run, "last": s.last}
+    else:
+        source = {"tiny": s.tiny, "model": s.model, "adapter": s.adapter}
+    example = task.asking.example if task.asking else json.dumps(data.test[0], default=str)
+    given = {name: value for name, value in source.items() if value} | {"ask": example}
+
+    if not failures.IS_COMMAND.get():
+        keywords = ", ".join(f"{name}={value!r}" for name, value in given.items())
+        return f"spg.fit(task, {keywords})"
+
+    words = failures.program()
+    if "from_run" not in given:
+        words += ["--task", task.name]
+    for name, value in given.items():
+        words.append("--" + name.replace("_", "-"))
+        if value is not True:
+            words.append(value)
+    return shlex.join(words)

@@ -1,0 +1,103 @@
+"""What a run shows of the method: it must be the real thing, and safe to print."""
+
+import re
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import LETTERS, ROOT, lines, make_trainer, run, start
+
+import spg
+from spg_support import display, pictures
+
+SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
+
+
+def test_a_grid_by_hand(monkeypatch):
+    finished = [*"Row 1 ", "<ans", "wer>", *"1234\n3412\n2143\n4311", "</", "answer>", "7"]
+    pieces = finished[:8] + [None, None] + finished[10:]
+    panels = [pictures.Panel("mine", pieces, finished, ("R 1",)), pictures.Panel("b", ["4"], ["4"])]
+    assert pictures.draw(SUDOKU, panels, with_problem=True).split("\n") == [
+        "puzzle    mine      b",
+        "1 . 3 .   # # 3 4   1 digits",
+        ". 4 . 2   3 4 1 2",
+        "2 1 . .   2 1 4 3",
+        ". . 2 .   4 3 1*1",
+        "          R 1",
+    ]
+
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert "4 3 \033[1;31m1*\033[0m1" in pictures.draw(SUDOKU, panels)
+
+
+def test_the_group_that_is_shown_is_the_one_that_was_trained_on(tmp_path, capsys):
+    scored = {}
+
+    def loss(model, batch, update):
+        if (update.round, update.number) == (1, 0):
+            for c in batch:
+                with torch.no_grad():
+                    copies = spg.masked_logp(Unwatched(model), [c], update, spg.block_masks)
+                masks = copies[1][:, 0, : len(c.tokens)].tolist()
+                scored[c.index] = spg.elbo(*copies).item(), masks
+        return spg.spg_loss(model, batch, update)
+
+    class Unwatched:
+        def __init__(self, model):
+            self.__dict__ |= {"mask_id": 1, "eos_id": 2, "parameters": model.parameters}
+            self.forward = model.forward
+
+        def __call__(self, *inputs):
+            return self.forward(*inputs)
+
+    run("--tiny", "--warm-steps", 30, "--out", tmp_path, loss=loss)
+    said = capsys.readouterr().out
+    assert said.count("One group") == 1
+    group = lines(tmp_path / "completions/00001.jsonl")[:4]
+    for row in group:
+        assert f"R {row['reward']:5.2f}  A {row['advantage']:+.2f}  {row['completion']}" in said
+
+    for quality, pick in [("good", max), ("bad", min)]:
+        index = pick(range(4), key=lambda i: group[i]["advantage"])
+        elbo, masks = scored[index]
+        assert f"No. {index + 1} is {quality}. Per token: ELBO {elbo:.2f}" in said
+        shown = re.findall(rf"no\. {index + 1} +([^R ].*)", said)
+        assert [copy.count("#") for copy in shown] == [sum(mask) for mask in masks]
+
+
+def test_each_step_of_a_denoising_reveals_two_tokens_and_changes_none(llada):
+    trainer = make_trainer(llada)
+    denoising = display.denoise(trainer, {"question": "a"})
+    assert [step.count(None) for step in denoising.steps] == [8, 6, 4, 2, 0]
+    for step in denoising.steps:
+        assert all(piece in (None, last) for piece, last in zip(step, denoising.steps[-1]))
+    assert denoising.text == trainer.evaluate([{"question": "a"}], "")[1][0]["completion"]
+
+
+def test_a_resumed_run_still_shows_the_model_before_training(tmp_path, capsys):
+    def before(*flags):
+        run("--tiny", "--out", tmp_path, *flags)
+        return re.search("Before training(.*)After training", capsys.readouterr().out, re.S)[1]
+
+    assert before("--rounds", 2) == before("--rounds", 4, "--resume")
+
+
+@pytest.mark.parametrize("mode", [[], ["--check"], ["--ask", '{"question": "a"}']])
+def test_model_text_never_reaches_the_terminal_with_control_characters(tmp_path, capsys, mode):
+    class Hostile(spg.TinyTokenizer):
+        def decode(self, ids):
+            return super().decode(ids) + "\033[2J\r\x07\x9b\u202e"
+
+    task = replace(LETTERS, reward=lambda problem, text: ord(text[0]))
+    run("--tiny", "--out", tmp_path, *mode, task=task, model=spg.tiny_model(), tokenizer=Hostile())
+    said = capsys.readouterr().out
+    assert r"\x1b[2J" in said and said.replace("\n", "").isprintable()
+
+
+def test_a_log_has_no_escape_codes(tmp_path):
+    process = start(ROOT / "tests/helpers.py", "--tiny", "--out", tmp_path)
+    said, bars = process.stdout.buffer.read(), process.stderr.buffer.read()
+    assert process.wait() == 0 and b"reward=" in bars and b"One group" in said
+    assert not re.search(rb"[\r\x1b]", said + bars)
