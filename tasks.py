@@ -31,7 +31,7 @@ from spg_support.downloads import download
 from spg_support.equivalence import equivalent
 from spg_support.expressions import ingredients_of, value_of
 from spg_support.files import Parser, read_problems
-from spg_support.grids import BLANK, all_grids, blank_cells, seen_from, solutions
+from spg_support.grids import BLANK, all_grids, as_grid, blank_cells, seen_from, solutions
 from spg_support.parsers import parse_countdown, parse_gsm8k, parse_question, parse_sudoku
 from spg_support.splits import loader
 from spg_support.task import Loader, Problem, Problems, Splits, Task
@@ -90,26 +90,30 @@ def countdown_reward(problem: Problem, text: str) -> float:
 def sudoku_reward(problem: Problem, text: str, penalty: float = 0.25) -> float:
     """Fill a 4x4 grid: {"puzzle": "1030...", "solution": "1234..."}, with 0 for a blank.
 
-    The share of the blanks that are right, less a penalty for each clue changed. From 0 to 1.
+    The share of the blanks that are right, reduced for each fault. From 0 to 1.
     """
     puzzle = problem["puzzle"]
-    grid = find_digits(text)
-    if len(grid) != 16:
-        return 0.0
+    digits = find_digits(text)
+    grid = as_grid(digits)
+    reward = blanks_right(problem, grid) / puzzle.count(BLANK)
+
+    # Before RL, LLaDA mostly changes clues or miscounts its digits. A group that all earns 0
+    # teaches nothing, so each fault costs a share of the reward, and never the whole.
+    for clue, digit in zip(puzzle, grid):
+        if clue != BLANK and digit != clue:
+            reward *= 1 - penalty
+    if len(digits) != 16:
+        reward *= 0.5
+    return reward
+
+
+def blanks_right(problem: Problem, grid: str) -> int:
+    """How many of the puzzle's blanks the grid fills with the right digit."""
+    puzzle = problem["puzzle"]
 
     # A user's puzzle may have several solutions, and any of them will do.
     solution = grid if grid in solutions(puzzle) else problem["solution"]
-
-    blanks_right = 0
-    clues_changed = 0
-    for clue, digit, wanted in zip(puzzle, grid, solution):
-        if clue == BLANK and digit == wanted:
-            blanks_right += 1
-        if clue != BLANK and digit != clue:
-            clues_changed += 1
-
-    # Never below 0, or giving no grid would pay better than trying.
-    return max(0.0, blanks_right / puzzle.count(BLANK) - penalty * clues_changed)
+    return sum(grid[cell] == solution[cell] for cell in blank_cells(puzzle))
 
 
 # ---- What a test counts ----
@@ -131,13 +135,14 @@ def sudoku_is_correct(problem: Problem, text: str) -> bool:
 
 
 def sudoku_figures(problems: Problems, texts: list[str]) -> dict[str, float]:
-    """The paper counts the blanks that are right, where accuracy counts whole puzzles."""
-    blanks = [problem["puzzle"].count(BLANK) for problem in problems]
-    blanks_right = 0
-    for problem, text, count in zip(problems, texts, blanks):
-        share_right = sudoku_reward(problem, text, penalty=0)
-        blanks_right += round(share_right * count)
-    return {"cell_accuracy": blanks_right / max(1, sum(blanks))}
+    """Accuracy counts whole puzzles. The paper counts blanks, and overlooks every other fault."""
+    right = 0
+    blanks = 0
+    for problem, text in zip(problems, texts):
+        grid = as_grid(find_digits(text))
+        right += blanks_right(problem, grid)
+        blanks += problem["puzzle"].count(BLANK)
+    return {"cell_accuracy": right / max(1, blanks)}
 
 
 # ---- Prompts ----

@@ -15,6 +15,11 @@ BLANK = "0"
 DIGITS = {"1", "2", "3", "4"}
 
 
+def as_grid(digits: str) -> str:
+    """Any number of digits as 16 cells: cut if there are too many, padded with blanks if few."""
+    return digits[:16].ljust(16, BLANK)
+
+
 def seen_from(cell: int, grid: str) -> set[str]:
     """The digits in a cell's row, column and 2x2 box."""
     row_start = cell // 4 * 4

@@ -248,9 +248,13 @@ def test_the_value_of_an_expression(expression, value):
         ("sudoku", tagged("1234\n3412\n2143\n4321"), 1),
         ("sudoku", tagged("1134341221434321"), 8 / 9),
         ("sudoku", tagged("2234341221434321"), 0.75),
-        ("sudoku", tagged("2244311143434341"), 0),
+        ("sudoku", tagged("2244341221434321"), 0.75**2),
+        ("sudoku", tagged("2244311143434341"), 0.75**7),
         ("sudoku", tagged(SUDOKU["puzzle"]), 0),
-        ("sudoku", tagged(SUDOKU["solution"] + "1"), 0),
+        ("sudoku", tagged(SUDOKU["solution"] + "1"), 0.5),
+        ("sudoku", tagged(SUDOKU["solution"][:15]), 8 / 9 * 0.5),
+        ("sudoku", tagged(SUDOKU["solution"][:14]), 8 / 9 * 0.75 * 0.5),  # a clue is missing
+        ("sudoku", tagged("I give up"), 0),
     ],
 )
 def test_each_part_of_each_reward(name, text, expected):
@@ -264,6 +268,22 @@ def test_text_after_the_end_changes_nothing(name, end):
     wrong = "<answer>1"
     assert reward(name, right + end + wrong) == reward(name, right)
     assert reward(name, wrong + end + right) == reward(name, wrong)
+
+
+@pytest.mark.parametrize(("penalty", "expected"), [(0, 1), (0.5, 0.25), (1, 0)])
+def test_the_penalty_is_the_share_lost_for_each_changed_clue(penalty, expected):
+    two_clues_changed = tagged("2244341221434321")
+    assert TASKS["sudoku"].reward(SUDOKU, two_clues_changed, penalty) == expected
+
+
+@pytest.mark.parametrize(
+    ("digits", "right"),
+    [("2244341221434321", 9), (SUDOKU["solution"] + "1234", 9), ("12343", 3), ("", 0)],
+)
+def test_cell_accuracy_pads_or_cuts_the_digits_and_looks_only_at_blanks(digits, right):
+    text = tagged(digits)
+    assert TASKS["sudoku"].figures([SUDOKU], [text]) == {"cell_accuracy": right / 9}
+    assert not TASKS["sudoku"].is_correct(SUDOKU, text)
 
 
 def test_any_valid_grid_solves_a_puzzle_with_several_solutions():

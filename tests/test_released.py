@@ -10,6 +10,7 @@ import sys
 import tarfile
 from functools import reduce
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import spg
 from experiments import baselines
+from spg_support.answers import find_digits
 from tasks import TASKS
 
 RELEASED = Path(__file__).with_name("released")
@@ -88,6 +90,23 @@ def d1():
     spg.train(LETTERS, None, None, *baselines.METHODS["d1"](), settings)
 
 
+def released_sudoku_reward(problem, text):
+    """It subtracts a quarter for each changed clue, and pays only for exactly 16 digits."""
+    grid = find_digits(text)
+    if len(grid) != 16:
+        return 0.0
+    cells = list(zip(problem["puzzle"], grid, problem["solution"]))
+    right = sum(clue == "0" and digit == wanted for clue, digit, wanted in cells)
+    changed = sum(clue not in ("0", digit) for clue, digit, _ in cells)
+    return max(0.0, right / problem["puzzle"].count("0") - 0.25 * changed)
+
+
+def tiny_with_the_released_reward():
+    task = dataclasses.replace(TASKS["sudoku"], reward=released_sudoku_reward)
+    with patch.dict(TASKS, sudoku=task):
+        spg.main()
+
+
 def assert_went_on_as_it_would_have(name, rounds):
     """Rounding differs between machines, and grows. So only the first `rounds` are compared."""
     found, wanted = lines(f"{name}/metrics.jsonl"), lines(f"{name}-whole/metrics.jsonl")
@@ -109,7 +128,8 @@ def assert_went_on_as_it_would_have(name, rounds):
 @pytest.mark.parametrize(
     "name, start, flags, rounds",
     [
-        ("tiny", spg.main, "--task sudoku", 44),
+        ("tiny", tiny_with_the_released_reward, "--task sudoku", 44),
+        ("tiny", spg.main, "--task sudoku", 42),  # From round 43 on it gets today's reward.
         ("lora", lambda: spg.train(LETTERS), "--model llada --seed 3", 4),
         ("own-model", own_model, "", 4),
         ("own-model", lambda: own_model(own_settings()), "", 4),
