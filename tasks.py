@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from operator import itemgetter
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -31,9 +32,9 @@ from spg_support.downloads import download
 from spg_support.equivalence import equivalent
 from spg_support.expressions import ingredients_of, value_of
 from spg_support.files import Parser, read_problems
-from spg_support.grids import BLANK, all_grids, as_grid, blank_cells, seen_from, solutions
+from spg_support.grids import BLANK, all_grids, as_grid, blank_cells, in_rows, seen_from, solutions
 from spg_support.parsers import parse_countdown, parse_gsm8k, parse_question, parse_sudoku
-from spg_support.splits import loader
+from spg_support.splits import Source
 from spg_support.task import Loader, Problem, Problems, Splits, Task
 from spg_support.text import before_end
 
@@ -163,11 +164,15 @@ COUNTDOWN = (
     "Use each exactly once, with only +, -, *, / and parentheses."
 )
 
-SUDOKU = (
-    "Solve this 4x4 Sudoku, written row by row as 16 digits with 0 for a blank: {puzzle}\n"
-    "Keep the given digits, and fill the blanks so that every row, column and 2x2 box "
-    "holds 1, 2, 3 and 4."
-)
+# A Sudoku prompt is these rules, three worked examples, and then the puzzle.
+SUDOKU_RULES = """\
+In a 4x4 Sudoku, every row, column and 2x2 box holds 1, 2, 3 and 4. Keep the given digits, and \
+fill the blanks one at a time. R2C3 is the cell in row 2, column 3. A cell sees the digits in its \
+row, column and box, so a blank that sees three different digits must be the fourth.
+
+"""
+
+SUDOKU = "Solve this 4x4 Sudoku, written row by row as 16 digits with 0 for a blank: {puzzle}"
 
 
 def countdown_prompt(problem: Problem) -> str:
@@ -175,26 +180,76 @@ def countdown_prompt(problem: Problem) -> str:
 
 
 def sudoku_prompt(problem: Problem) -> str:
-    return SUDOKU.format(**problem) + FORMAT.format("the 16 digits of the solved grid")
+    return sudoku_question(problem) + FORMAT.format("the 16 digits of the solved grid")
+
+
+def sudoku_question(problem: Problem) -> str:
+    """The puzzle is shown in rows too, since LLaDA miscounts when it cuts up 16 digits itself."""
+    return SUDOKU.format(**problem) + "\n" + in_rows(problem["puzzle"])
 
 
 def worked_example(problem: Problem) -> str:
-    """Solve a puzzle aloud. Three of these go before every Sudoku prompt."""
+    """Solve a puzzle aloud, and briefly: a model that imitates this has only 256 tokens."""
     grid = problem["puzzle"]
-    lines = [f"Example Sudoku: {grid}", "<reasoning>"]
+    lines = [sudoku_question(problem), "<reasoning>"]
 
     while BLANK in grid:
-        # Go to the blank that sees the most digits, where only one still fits.
+        # Go to the blank that sees the most digits. If the puzzle has one solution, it sees three.
         cell = max(blank_cells(grid), key=lambda blank: len(seen_from(blank, grid)))
-        seen = ", ".join(sorted(seen_from(cell, grid)))
+        seen = "".join(sorted(seen_from(cell, grid)))
         digit = problem["solution"][cell]
 
-        place = f"Row {cell // 4 + 1}, column {cell % 4 + 1}"
-        lines.append(f"{place}: its row, column and box hold {seen}, so it is {digit}.")
+        lines.append(f"R{cell // 4 + 1}C{cell % 4 + 1} sees {seen}, so {digit}.")
         grid = grid[:cell] + digit + grid[cell + 1 :]
 
-    lines += ["</reasoning>", "<answer>", grid, "</answer>"]
+    lines += ["Solved:", in_rows(grid), "</reasoning>", "<answer>", grid, "</answer>"]
     return "\n".join(lines) + "\n\n"
+
+
+# ---- The paper's test sets ----
+
+PAPER = (
+    "https://raw.githubusercontent.com/facebookresearch/SPG/"
+    "a1c712091aee3fde759bbf73b7850546265cd52d/dataset"
+)
+
+# Each file's URL and SHA-256. For GSM8K and MATH, the paper's test set is also our default.
+SUDOKU_TEST = (
+    f"{PAPER}/test_sudoku_split_new.csv",
+    "bd93420f34f57f6b73c1a4080e70dd2f9366901b9b759132bb8f098c5339929d",
+)
+COUNTDOWN_TEST = (
+    f"{PAPER}/countdown_cd3_test.jsonl",
+    "9916f614621e26fb2b035ed4ea641e35e4fff0d533bb9b9c7bcaaa61017d88c6",
+)
+
+
+def loader(
+    train: Source,
+    test: Source,
+    parse: Parser,
+    key: Callable[[Problem], Any] = repr,
+    share: Callable[[Any], int] = lambda key: 1,
+    paper: tuple[str, str] | None = None,
+) -> Loader:
+    """Make a task's `load`, as splits.py does. `paper` is the file for `--eval-data paper`."""
+    load_files = spg_support.splits.loader(train, test, parse, key, share)
+
+    def load(train_file: str, eval_file: str, is_training: bool) -> Splits:
+        return load_files(train_file, eval_path(eval_file, paper), is_training)
+
+    return load
+
+
+def eval_path(eval_file: str, paper: tuple[str, str] | None) -> str:
+    """The file that --eval-data means. `paper` is downloaded, unless a file has that name."""
+    if eval_file != "paper" or Path(eval_file).is_file():
+        return eval_file
+    if paper is None:
+        raise errors.InputError("--eval-data paper: this task has no test set from the paper")
+
+    url, sha256 = paper
+    return str(download(url, sha256, "--eval-data"))
 
 
 # ---- Countdown's data ----
@@ -211,7 +266,7 @@ def countdown_loader(largest: int, targets: range) -> Loader:
         distinct = {countdown_key(problem): problem for problem in drawn}
         return list(distinct.values())[:256]
 
-    return loader(train, test, parse_countdown, countdown_key)
+    return loader(train, test, parse_countdown, countdown_key, paper=COUNTDOWN_TEST)
 
 
 def countdown_key(problem: Problem) -> tuple[int, ...]:
@@ -263,7 +318,7 @@ def load_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
     """Split by grid, not by puzzle: there are only 288, and a model could learn them by heart."""
     grids = Random(0).sample(all_grids(), 288)
     if eval_file:
-        test = read_problems(eval_file, parse_sudoku)
+        test = read_problems(eval_path(eval_file, SUDOKU_TEST), parse_sudoku)
     else:
         test = sudoku_problems(grids[:88], count=256, blanks=range(7, 10))
 
@@ -286,7 +341,7 @@ def load_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
         share=lambda grid: 0 if grid in shown else 22,  # so validation's 256 use up only 12 grids
     )
     splits = load(train_file, "", is_training)  # `test` already holds the user's test file
-    splits.preamble = "".join(worked_example(example) for example in examples)
+    splits.preamble = SUDOKU_RULES + "".join(worked_example(example) for example in examples)
     if not has_enough:
         splits.notes.append(
             "Warning: the test set covers too many grids to hold out; "
@@ -359,7 +414,7 @@ def tiny_countdown_prompt(problem: Problem) -> str:
 
 
 def load_tiny_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
-    """The same puzzles, without the worked examples, which the tiny model could not read."""
+    """The same puzzles, without the rules and examples, which the tiny model could not read."""
     splits = load_sudoku(train_file, eval_file, is_training)
     return replace(splits, preamble="")
 
@@ -409,6 +464,7 @@ def question_task(
         test=lambda: download_questions(test, "--eval-data", "test/", parse),
         parse=parse,
         key=question_key,
+        paper=test,
     )
     request = FORMAT.format(form % "the final answer")
 
@@ -504,7 +560,6 @@ TASKS["math500"] = TASKS["math"]
 # ---- Names that other programs import from here ----
 
 InputError = errors.InputError
-Source = spg_support.splits.Source
 rows = files.rows
 get = parsers.get
 END = spg_support.text.END

@@ -20,6 +20,12 @@ def as_grid(digits: str) -> str:
     return digits[:16].ljust(16, BLANK)
 
 
+def in_rows(grid: str) -> str:
+    """The grid on four lines, such as `R1: 1030`."""
+    rows = [grid[start : start + 4] for start in range(0, 16, 4)]
+    return "\n".join(f"R{number}: {row}" for number, row in enumerate(rows, start=1))
+
+
 def seen_from(cell: int, grid: str) -> set[str]:
     """The digits in a cell's row, column and 2x2 box."""
     row_start = cell // 4 * 4

@@ -80,7 +80,7 @@ def grids_of(problems):
 
 def shown(splits):
     """The worked examples, as (puzzle, reasoning, grid)."""
-    example = r"(\d{16})\n<reasoning>(.*?)</reasoning>\n<answer>\n(\d{16})"
+    example = r"(\d{16})\n(?:R\d: \d{4}\n){4}<reasoning>(.*?)</reasoning>\n<answer>\n(\d{16})"
     return re.findall(example, splits.preamble, re.S)
 
 
@@ -113,9 +113,7 @@ def test_sudoku_prompt_is_the_same_without_training_and_its_reasoning_is_sound(s
     assert len((sudoku.preamble + TASKS["sudoku"].prompt(sudoku.test[0])).encode()) < 3500
     assert len(shown(sudoku)) == 3
     for puzzle, reasoning, grid in shown(sudoku):
-        steps = re.findall(
-            r"Row (\d), column (\d).* hold (\d), (\d), (\d), so it is (\d)", reasoning
-        )
+        steps = re.findall(r"R(\d)C(\d) sees (\d)(\d)(\d), so (\d)", reasoning)
         assert len(steps) == puzzle.count("0")
         for row, column, *digits in steps:
             assert sorted(digits) == list("1234")
@@ -133,6 +131,52 @@ def test_the_papers_test_files_are_kept_out_of_training(shared):
     splits = TASKS["countdown"].load("", str(shared / "data" / "countdown_cd3_test.jsonl"), True)
     assert len(splits.test) == 256
     assert not keys(splits.test) & keys(splits.train + splits.validation)
+
+
+@pytest.mark.parametrize("is_tiny", [False, True])
+@pytest.mark.parametrize(
+    ("name", "file", "size"),
+    [
+        ("sudoku", "test_sudoku_split_new.csv", 256),
+        ("countdown", "countdown_cd3_test.jsonl", 256),
+        ("gsm8k", "gsm8k_test.jsonl", 1319),
+        ("math", "math500_test.jsonl", 500),
+    ],
+)
+def test_paper_names_the_papers_test_file(shared, monkeypatch, write, name, file, size, is_tiny):
+    """Only the transfer is replaced, so the file must pass the check of its pinned checksum."""
+    path = shared / "data" / file
+    monkeypatch.setattr(downloads, "fetch", lambda url, label: path.read_bytes())
+    task = TASKS[name].for_tiny() if is_tiny else TASKS[name]
+    train_file = write(questions(range(9))) if name in ("gsm8k", "math") else ""
+
+    splits = task.load(train_file, "paper", True)
+    assert len(splits.test) == size
+    assert splits == task.load(train_file, str(path), True)
+    if name in ("gsm8k", "math"):
+        assert splits.test == task.load("", "", False).test
+
+
+def test_a_file_named_paper_wins_but_a_folder_does_not(monkeypatch, tmp_path, write):
+    own = [{"puzzle": "0" + GRIDS[0][1:], "solution": GRIDS[0]}]
+    published = [{"puzzle": "0" + GRIDS[1][1:], "solution": GRIDS[1]}]
+    monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: write(published))
+    monkeypatch.chdir(tmp_path)
+
+    Path("paper").mkdir()
+    assert TASKS["sudoku"].load("", "paper", False).test == published
+
+    Path("paper").rmdir()
+    write(own, "paper")
+    assert TASKS["sudoku"].load("", "paper", False).test == own
+    assert tasks.loader(pytest.fail, pytest.fail, dict)("", "paper", False).test == own
+
+
+def test_a_task_that_is_not_in_the_paper_says_so(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    load = tasks.loader(pytest.fail, pytest.fail, dict)
+    with pytest.raises(InputError, match="^--eval-data paper: this task has no test set.*$"):
+        load("", "paper", True)
 
 
 @pytest.mark.parametrize("count", [229, 288])
