@@ -16,13 +16,15 @@ from tasks import InputError, Problem, read_problems
 
 # The key in metrics.jsonl, and its panel's title.
 PANELS = {
-    "reward": "Reward of the rollouts",
+    "reward": "Rollouts: reward (solid), share correct (dashed)",
     "validation_accuracy": "Share solved, on validation",
     "no_signal": "Share of groups with no signal",
     "grad_norm": "Gradient norm",
-    "elbo": "ELBO per token",
+    "elbo": "ELBO (solid) and EUBO (dashed), per token",
     "completion_length": "Completion length",
 }
+# A second figure that shares a panel, and is drawn dashed.
+COMPANIONS = {"elbo": "eubo", "reward": "correct"}
 STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -44,7 +46,7 @@ def pyplot() -> Any:
 def parse(row: dict[str, Any]) -> Problem:
     """Keep a row's round, and those of the panels' figures that it has."""
     figures: Problem = {"round": int(row["round"])}
-    for name in PANELS:
+    for name in [*PANELS, *COMPANIONS.values()]:
         if row.get(name) is not None:
             figures[name] = float(row[name])
     return figures
@@ -72,7 +74,8 @@ def running_means(values: list[float]) -> list[float]:
 
 
 def draw_panel(axis: Any, name: str, runs: dict[str, list[Problem]]) -> None:
-    axis.set(title=PANELS[name], xlabel="round")
+    axis.set_title(PANELS[name], fontsize=11)
+    axis.set_xlabel("round")
     for i, (label, rows) in enumerate(runs.items()):
         logged = [row for row in rows if name in row]
         rounds = [row["round"] for row in logged]
@@ -82,6 +85,12 @@ def draw_panel(axis: Any, name: str, runs: dict[str, list[Problem]]) -> None:
         marker = "o" if len(values) < 20 else None  # A lone point would not show as a line.
         axis.plot(rounds, values, color=colour, alpha=0.25)
         axis.plot(rounds, running_means(values), color=colour, label=label, marker=marker)
+
+        companion = COMPANIONS.get(name)
+        logged = [row for row in rows if companion in row]
+        if companion and logged:
+            means = running_means([row[companion] for row in logged])
+            axis.plot([row["round"] for row in logged], means, color=colour, linestyle="--")
 
 
 def draw(runs: dict[str, list[Problem]], panels: list[str]) -> Any:

@@ -64,7 +64,7 @@ PAPER = {
     "gsm8k": (1500, 200, 176),
     "math": (1000, 200, 229),
     "countdown": (1500, 200, 78),
-    "sudoku": (625, 1200, 239),
+    "sudoku": (625, 960, 239),
 }
 TEST_PROBLEMS = {"gsm8k": 1319, "math": 500, "countdown": 256, "sudoku": 256}
 VALIDATION_PROBLEMS = 256

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from spg_support import display, failures
 from spg_support.console import excerpt, say
 from spg_support.errors import InputError
+from spg_support.pictures import legend
 from spg_support.task import Problem, Splits, Task
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def answer(trainer: Trainer) -> dict[str, Any]:
         raise InputError("--ask is too long: it leaves the model no room for its answer")
 
     denoising = display.denoise(trainer, problem)
-    say(f"\nThe model's steps ({display.legend(problem)}):")
+    say(f"\nThe model's steps ({legend(problem)}):")
     display.show_denoising(problem, denoising.steps, most=23)
     say("\nIts answer:")
     for line in denoising.text.split("\n"):

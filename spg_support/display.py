@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from spg_support.console import say
-from spg_support.pictures import Panel, Pieces, draw, is_sudoku
+from spg_support.pictures import Panel, Pieces, draw, is_sudoku, legend
 from spg_support.task import Problem
 
 if TYPE_CHECKING:
@@ -39,10 +39,6 @@ def recording(model: Any, length: int) -> Iterator[list[list[int]]]:
 def pieces_of(trainer: Trainer, tokens: list[int]) -> Pieces:
     mask_id = trainer.model.mask_id
     return [None if token == mask_id else trainer.tokenizer.decode([token]) for token in tokens]
-
-
-def legend(problem: Problem) -> str:
-    return "# is a mask, * a wrong cell" if is_sudoku(problem) else "# is a mask"
 
 
 # ---- One group ----

@@ -13,7 +13,8 @@ from spg_support.task import Problem
 
 Pieces = list[str | None]
 
-MASK = "#"
+GRID_MASK = "#"
+TEXT_MASK = "░"  # A model may well write a # of its own.
 PANEL_WIDTH = 10  # so that eight fit in 80 columns
 PANELS_IN_A_ROW = 8
 
@@ -30,6 +31,12 @@ class Panel:
 
 def is_sudoku(problem: Problem) -> bool:
     return "solution" in problem and bool(re.fullmatch("[0-4]{16}", str(problem.get("puzzle"))))
+
+
+def legend(problem: Problem) -> str:
+    if is_sudoku(problem):
+        return f"{GRID_MASK} is a mask, * a wrong cell"
+    return f"{TEXT_MASK} is a mask"
 
 
 def draw(problem: Problem, panels: list[Panel], with_problem: bool = False) -> str:
@@ -58,9 +65,9 @@ def text_line(panel: Panel) -> str:
         if not is_masked:
             words.append("".join(map(str, pieces)))
         elif len(pieces) <= 8:
-            words.append(MASK * len(pieces))
+            words.append(TEXT_MASK * len(pieces))
         else:
-            words.append(f"[{len(pieces)} x {MASK}]")
+            words.append(f"[{len(pieces)} x {TEXT_MASK}]")
 
     heading = "  ".join([panel.label.ljust(7), *panel.notes])
     return f"  {heading}  {excerpt(''.join(words), 140)}"
@@ -83,7 +90,7 @@ def grid_lines(problem: Problem, panel: Panel) -> list[str]:
     for place, wanted in zip(places, solution):
         digit = panel.pieces[place]
         if digit is None:
-            cells.append(f"{MASK} ")
+            cells.append(f"{GRID_MASK} ")
         elif digit == wanted:
             cells.append(f"{digit} ")
         else:

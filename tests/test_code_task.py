@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+import spg
 from examples import code_task, sandbox
 from examples.code_task import TASK
 from tasks import InputError
@@ -370,3 +371,13 @@ def test_end_to_end(request, tmp_path, model):
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["before"]["n"] == summary["after"]["n"] == 2
     assert summary["after"]["accuracy"] == 0
+
+
+def test_a_round_runs_each_program_once_for_its_reward_and_its_verdict(monkeypatch):
+    runs = []
+    monkeypatch.setattr(sandbox, "run", lambda *_: runs.append(1) or [True] * 3)
+    texts = [answer(f"{RIGHT}# {i}") for i in range(1200)]  # more than the cache holds
+    trainer = spg.Trainer(TASK, spg.tiny_model(), spg.TinyTokenizer(), spg.Settings(updates=1))
+    trainer.complete = lambda prompts, seeds, greedy: [(i, [2], t) for i, t in enumerate(texts)]
+    assert trainer.run_round([DOUBLE] * 200, 1)["correct"] == 1
+    assert len(runs) == 1200

@@ -64,7 +64,7 @@ def test_the_group_that_is_shown_is_the_one_that_was_trained_on(tmp_path, capsys
         elbo, masks = scored[index]
         assert f"No. {index + 1} is {quality}. Per token: ELBO {elbo:.2f}" in said
         shown = re.findall(rf"no\. {index + 1} +([^R ].*)", said)
-        assert [copy.count("#") for copy in shown] == [sum(mask) for mask in masks]
+        assert [copy.count("░") for copy in shown] == [sum(mask) for mask in masks]
 
 
 def test_each_step_of_a_denoising_reveals_two_tokens_and_changes_none(llada):

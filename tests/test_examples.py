@@ -154,6 +154,8 @@ def test_plot_draws_what_a_run_logged(tmp_path):
         row["reward"] for row in lines(tmp_path / "metrics.jsonl")
     ]
     assert list(validation.lines[0].get_xdata()) == [2, 4]
+    (bounds,) = plot.draw({"run": rows}, ["elbo"]).axes
+    assert list(bounds.lines[-1].get_ydata()) == [row["eubo"] for row in rows]
     plot.main([str(tmp_path), "--out", str(tmp_path / "curves.png")])
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="nowhere.metrics.jsonl"):

@@ -12,7 +12,7 @@ import spg
 
 
 def test_the_rollouts_are_logged_and_agree_with_the_metrics(tmp_path):
-    run("--tiny", "--rounds", 7, "--log-completions", 3, "--out", tmp_path)
+    run("--tiny", "--rounds", 7, "--log-completions", 3, "--lr", 1e-4, "--out", tmp_path)
     names = sorted(path.name for path in tmp_path.glob("completions/*"))
     assert names == ["00001.jsonl", "00003.jsonl", "00006.jsonl"]
 

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, replace
 
 import pytest
-from helpers import LETTERS, ROOT, lines, outcome, run, start
+from helpers import LETTERS, ROOT, outcome, run, start
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
