@@ -3,8 +3,8 @@
     python -m experiments.ablate        # runs what is missing from --out, on all cores
     python -m experiments.report        # turns the results into tables and plots
 
-Each method's learning rate is chosen on validation, from the same three. Only the chosen one ever
-sees the test set.
+Each variant trains through spg.py's own loop. Its learning rate is chosen on validation, and only
+the chosen one ever sees the test set.
 """
 
 import argparse
@@ -14,12 +14,14 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 from random import Random
+from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import safetensors.torch
@@ -29,7 +31,10 @@ from tqdm import tqdm
 
 import spg
 from experiments.baselines import METHODS
-from tasks import TAGGED, TASKS, Problem, Splits, Task
+from spg_support.answers import find_digits
+from spg_support.flags import Parser
+from spg_support.grids import BLANK, all_grids, as_grid
+from tasks import TAGGED, TASKS, Problem, Splits, Task, sudoku_figures
 
 # ---- What is compared ----
 
@@ -49,15 +54,48 @@ def shuffled_advantages(rewards: Tensor) -> Tensor:
     return spg.group_advantages(rewards.gather(1, random_order))
 
 
+def grid_figures(problems: list[Problem], texts: list[str]) -> dict[str, float]:
+    """Solving takes two skills, which we score apart: writing a valid grid, and keeping clues."""
+    are_valid = [find_digits(text) in all_grids() for text in texts]
+    are_kept = []
+    for problem, text in zip(problems, texts):
+        cells = zip(problem["puzzle"], as_grid(find_digits(text)))
+        are_kept += [digit == clue for clue, digit in cells if clue != BLANK]
+
+    # A run logs the validation figures whose names end in "accuracy".
+    skills = {"grid_accuracy": fmean(are_valid), "clue_accuracy": fmean(are_kept)}
+    return sudoku_figures(problems, texts) | skills
+
+
+# The easier Sudoku, whose teacher shows solutions with one bad habit. Every method ties on it.
+HABIT = (
+    "--teacher habit --no-muon --warm-steps 1200 --warm-lr 1.5e-3 --rounds 80 --prompts 12"
+    " --copies 2 --beta 1 --omega 0.5 --lr 1.3e-4 --lr-half-life 200 --temperature 1"
+    " --gen-length 20 --block-length 10 --denoise-steps 4 --eval-steps 20 --eval-every 0"
+)
+
 # The warm starts: a task, and its flags.
 STARTS = {
-    "sudoku": (TASKS["sudoku"], ""),
+    "one-clue": (replace(TASKS["sudoku"], figures=grid_figures), ""),
+    "sudoku": (TASKS["sudoku"], HABIT),
     "countdown": (TASKS["countdown"], ""),
-    "blind": (replace(TASKS["sudoku"], demonstrate=blind_guess), "--warm-steps 400"),
+    "blind": (replace(TASKS["sudoku"], demonstrate=blind_guess), f"{HABIT} --warm-steps 400"),
 }
-VARIANTS = METHODS | {
+
+# A variant is a loss and an advantage function, and perhaps some flags.
+SWEEPS = {
+    "m=2": "--copies 2",
+    "m=4": "--copies 4",
+    "beta=1": "--beta 1",
+    "beta=2": "--beta 2",
+    "omega=0.5": "--omega 0.5",
+}
+VARIANT_FLAGS = SWEEPS | {"cache": "--cache"}
+VARIANTS = METHODS | dict.fromkeys(VARIANT_FLAGS, METHODS["spg"])
+VARIANTS |= {
     "shuffled-rewards": lambda: (spg.spg_loss, shuffled_advantages),
-    "cache": METHODS["spg"],  # `run` adds the flag.
+    "shuffled-elbo": lambda: (METHODS["elbo"]()[0], shuffled_advantages),
+    "shuffled-eubo": lambda: (METHODS["eubo"]()[0], shuffled_advantages),
 }
 LEARNING_RATES = (1e-4, 3e-4, 1e-3)
 
@@ -67,8 +105,10 @@ class Study:
     start: str  # one of STARTS
     flags: str
     seeds: dict[str, int]  # how many, for each variant
-    learning_rates: tuple[float, ...] = LEARNING_RATES
+    learning_rates: tuple[float, ...] = LEARNING_RATES  # in rising order
     block_lengths: tuple[int, ...] = ()  # under which to test the headline methods again
+    first_rates: tuple[float, ...] = ()  # if given, search outwards from these, and not all rates
+    tuning_seed: int = 0
 
 
 HEADLINE = ("spg", "d1", "wd1", "unigrpo")
@@ -79,16 +119,35 @@ ALL = dict.fromkeys(HEADLINE, 5) | dict.fromkeys(ABLATIONS, 3)
 # the maskers differ.
 SUDOKU = "--updates 2 --prompts 8 --lr-half-life 40 --block-length 5 --denoise-steps 4"
 
+USUAL_STUDIES = ["laptop", "methods"]
 STUDIES = {
+    # `python spg.py --task sudoku` as it is, and with one thing changed.
+    "laptop": Study(
+        start="one-clue",
+        flags="",
+        seeds={"spg": 5, "elbo": 5, "shuffled-rewards": 5, "eubo": 3, "cache": 3}
+        | {"shuffled-elbo": 3, "shuffled-eubo": 3},
+        learning_rates=(TASKS["sudoku"].tiny_defaults["lr"],),
+    ),
+    # The same start, with each variant at its own best rate.
+    "methods": Study(
+        start="one-clue",
+        flags="",
+        seeds=dict.fromkeys([*HEADLINE, *ABLATIONS, *SWEEPS], 3) | {"elbo": 5},
+        learning_rates=(7e-5, 2e-4, 7e-4, 2e-3, 6e-3, 2e-2),
+        first_rates=(7e-4, 2e-3),
+        tuning_seed=100,
+    ),
+    # The studies below run only when they are asked for by name.
     "default": Study(
         start="sudoku",
-        flags="",
+        flags=HABIT,
         seeds={"spg": 3, "cache": 3, "shuffled-rewards": 3},
         learning_rates=(1.3e-4,),
     ),
     "sudoku": Study(
         start="sudoku",
-        flags=f"{SUDOKU} --rounds 16 --eval-steps 20",
+        flags=f"{HABIT} {SUDOKU} --rounds 16 --eval-steps 20",
         seeds=ALL,
         block_lengths=(5, 10, 20),
     ),
@@ -100,7 +159,7 @@ STUDIES = {
     ),
     "blind": Study(
         start="blind",
-        flags=f"{SUDOKU} --rounds 30",
+        flags=f"{HABIT} {SUDOKU} --rounds 30 --eval-steps 4",
         seeds=dict.fromkeys(HEADLINE, 3),
     ),
 }
@@ -146,17 +205,13 @@ def run(
     is_trained = variant != "start"
 
     # Begin from this seed's warm start.
-    flags = f"{study.flags} --lr {lr}"
-    if variant == "cache":
-        flags += " --cache"
+    flags = f"{study.flags} {VARIANT_FLAGS.get(variant, '')} --lr {lr}"
     trainer = make_trainer(study.start, seed, flags, variant if is_trained else "spg")
     weights = safetensors.torch.load_file(path_of(out, (warm, study.start, seed)))
     cast(nn.Module, trainer.model).load_state_dict(weights)
 
     # Train, and score.
-    rewards = []
-    if is_trained:
-        rewards = train_rounds(trainer, data.train, seed)
+    metrics = learn(trainer, data) if is_trained else []
     score, _ = trainer.evaluate(getattr(data, split), split)
 
     # See whether what the headline methods learnt carries over to other samplers.
@@ -171,21 +226,22 @@ def run(
         "lr": lr,
         "split": split,
         "score": score,
-        "rewards": rewards,
+        "rewards": [row["reward"] for row in metrics],
+        "metrics": metrics,
         "samplers": samplers,
     }
     return [result]
 
 
-def train_rounds(trainer: spg.Trainer, problems: list[Problem], seed: int) -> list[float]:
-    """Returns each round's mean reward. The seed alone picks the prompts, whatever the variant."""
-    rng = Random(seed)
-    rewards = []
-    for round in range(1, trainer.settings.rounds + 1):
-        drawn = rng.sample(problems, trainer.settings.prompts)
-        metrics = trainer.run_round(drawn, round)
-        rewards.append(metrics["reward"])
-    return rewards
+def learn(trainer: spg.Trainer, data: Splits) -> list[dict[str, Any]]:
+    """Train as spg.py does, ending on the best weights. Returns the rows of metrics.jsonl."""
+    with TemporaryDirectory() as folder:
+        trainer.settings = replace(trainer.settings, out=folder, log_completions=0)
+        history = spg.Run(trainer.settings, trainer.task, data)
+        trainer.learn(data.train, data.validation, history)
+
+    # Without the times, a job's file is the same whenever it is made.
+    return [row | {"seconds": None} for row in history.state["metrics"]]
 
 
 def accuracy_by_sampler(
@@ -221,8 +277,8 @@ def do(out: Path, job: tuple) -> tuple[Path, Any]:
     """Run one job. Returns its file's path and contents."""
     function, *arguments = job
 
-    # Drop the job's own progress bars, which would scribble over the one that counts the jobs.
-    with redirect_stderr(io.StringIO()):
+    # Drop the job's own output, which would scribble over the bar that counts the jobs.
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         contents = function(out, *arguments)
     return path_of(out, job), contents
 
@@ -238,23 +294,32 @@ def finish(out: Path, label: str, jobs: list[tuple], spread: Callable) -> None:
 
 
 def choose_learning_rates(out: Path, name: str, spread: Callable) -> dict[str, float]:
-    """Each variant's best rate on validation, with seed 0."""
-    variants = STUDIES[name].seeds.keys()
-    rates = STUDIES[name].learning_rates
+    """Each variant's best rate on validation. The search ends when it has beaten its neighbours."""
+    study = STUDIES[name]
+    rates = study.learning_rates
     if len(rates) == 1:
-        return dict.fromkeys(variants, rates[0])
+        return dict.fromkeys(study.seeds, rates[0])
 
     def trial(variant: str, lr: float) -> tuple:
-        return (run, name, variant, 0, lr, "validation")
+        return (run, name, variant, study.tuning_seed, lr, "validation")
 
     def merit(variant: str, lr: float) -> tuple[float, float]:
         path = path_of(out, trial(variant, lr))
         score = json.loads(path.read_bytes())["score"]
         return score["accuracy"], score["reward"]  # The reward breaks ties.
 
-    trials = [trial(variant, lr) for variant in variants for lr in rates]
-    finish(out, f"{name}: learning rates", trials, spread)
-    return {variant: max(rates, key=partial(merit, variant)) for variant in variants}
+    wanted = {variant: set(study.first_rates or rates) for variant in study.seeds}
+    trials: list[tuple] = []
+    while len(trials) < sum(map(len, wanted.values())):
+        trials = [trial(variant, lr) for variant in wanted for lr in sorted(wanted[variant])]
+        finish(out, f"{name}: learning rates", trials, spread)
+
+        best = {}
+        for variant, tried in wanted.items():
+            best[variant] = max(sorted(tried), key=partial(merit, variant))
+            place = rates.index(best[variant])
+            tried.update(rates[max(place - 1, 0) : place + 2])
+    return best
 
 
 def run_all(out: Path, names: list[str], spread: Callable) -> None:
@@ -264,7 +329,8 @@ def run_all(out: Path, names: list[str], spread: Callable) -> None:
         every_seed = range(max(study.seeds.values()))
 
         # 1. Make a warm start for each seed.
-        warm_starts = [(warm, study.start, seed) for seed in every_seed]
+        seeds = dict.fromkeys([*every_seed, study.tuning_seed])
+        warm_starts = [(warm, study.start, seed) for seed in seeds]
         finish(out, f"{name}: warm starts", warm_starts, spread)
 
         # 2. Tune each variant.
@@ -277,6 +343,7 @@ def run_all(out: Path, names: list[str], spread: Callable) -> None:
                 tests.append((run, name, variant, seed, best_lr[variant], "test"))
         for seed in every_seed:
             tests.append((run, name, "start", seed, 0, "test"))
+            tests.append((run, name, "start", seed, 0, "validation"))  # where the curves begin
         finish(out, f"{name}: tests", tests, spread)
 
 
@@ -289,12 +356,10 @@ def start_worker() -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default="runs/ablate", help="[%(default)s]")
     parser.add_argument(
-        "--studies", nargs="+", choices=STUDIES, default=list(STUDIES), help="[all]"
+        "--studies", nargs="+", choices=STUDIES, default=USUAL_STUDIES, help="%(default)s"
     )
     parser.add_argument(
         "--workers", type=int, default=os.cpu_count(), help="processes [%(default)s]"

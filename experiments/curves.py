@@ -1,0 +1,128 @@
+"""Draw how the laptop run learns, with and without the upper bound, from experiments.ablate's runs.
+
+    python -m experiments.curves                  # runs what is missing, and then draws
+
+learning.png has the share of puzzles solved. explained.png has the two skills that solving takes,
+and the gap between the bounds. Every figure but the gap is measured on validation.
+"""
+
+import argparse
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from experiments import ablate
+from experiments.plot import pyplot
+from spg_support.flags import Parser
+
+
+@dataclass
+class Line:
+    study: str
+    variant: str
+    label: str
+    colour: str
+    style: str = "-"
+
+
+MIXTURE = Line("laptop", "spg", "SPG: the upper bound, mixed with the ELBO", "C0")
+ELBO = Line("laptop", "elbo", "No upper bound (--omega 0)", "C3")
+TUNED_ELBO = Line("methods", "elbo", "No upper bound, at its own best rate", "C1", "--")
+EXPLAINED = [
+    Line("laptop", "elbo", "ELBO", "C3"),
+    Line("laptop", "spg", "Mixture", "C0"),
+    Line("laptop", "eubo", "EUBO", "C2"),
+    Line("laptop", "shuffled-elbo", "ELBO, shuffled rewards", "C3", ":"),
+    Line("laptop", "shuffled-eubo", "EUBO, shuffled rewards", "C2", ":"),
+]
+PANELS = {
+    "grid_accuracy": "Valid grids, %",
+    "clue_accuracy": "Clues kept, %",
+    "gap": "EUBO minus ELBO, per token",
+}
+
+Curve = dict[int, float]  # by round
+
+
+def curves_of(out: Path, line: Line, figure: str) -> list[Curve]:
+    """One figure's course, for each seed."""
+    curves = []
+    for path in sorted(out.glob(f"{line.study}-{line.variant}-[0-9]-*-test.json")):
+        run = json.loads(path.read_bytes())
+        if figure == "gap":
+            curves.append(gap_curve(run["metrics"]))
+            continue
+
+        start = ablate.path_of(out, (ablate.run, line.study, "start", run["seed"], 0, "validation"))
+        curve = {0: 100 * json.loads(start.read_bytes())["score"][figure]}
+        for row in run["metrics"]:
+            if f"validation_{figure}" in row:
+                curve[row["round"]] = 100 * row[f"validation_{figure}"]
+        curves.append(curve)
+    return curves
+
+
+def gap_curve(rows: list[dict[str, Any]]) -> Curve:
+    """The mean gap of every ten rounds. A round with no signal has no bounds."""
+    curve = {}
+    for start in range(0, len(rows), 10):
+        ten = rows[start : start + 10]
+        gaps = [row["eubo"] - row["elbo"] for row in ten if row["elbo"] is not None]
+        if gaps:
+            curve[ten[-1]["round"]] = fmean(gaps)
+    return curve
+
+
+def mean_curve(curves: list[Curve]) -> Curve:
+    rounds = sorted({round for curve in curves for round in curve})
+    return {round: fmean(curve[round] for curve in curves if round in curve) for round in rounds}
+
+
+def draw_line(axis: Any, line: Line, curves: list[Curve], with_seeds: bool) -> None:
+    if not curves:
+        return
+    if with_seeds:
+        for curve in curves:
+            axis.plot(list(curve), list(curve.values()), color=line.colour, alpha=0.25, linewidth=1)
+    mean = mean_curve(curves)
+    style = {"color": line.colour, "linestyle": line.style, "linewidth": 2.5}
+    axis.plot(list(mean), list(mean.values()), label=line.label, **style)
+
+
+def draw_learning(out: Path) -> Any:
+    figure, axis = pyplot().subplots(figsize=(7.5, 4.4), layout="constrained")
+    for line in (MIXTURE, TUNED_ELBO, ELBO):
+        draw_line(axis, line, curves_of(out, line, "accuracy"), with_seeds=True)
+    axis.set(xlabel="round", ylabel="held-out Sudokus solved, %", ylim=(0, 101))
+    axis.set_title("Each thin line is a seed, and each thick one their mean", fontsize=11)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def draw_explanation(out: Path) -> Any:
+    figure, axes = pyplot().subplots(1, len(PANELS), figsize=(12, 3.8), layout="constrained")
+    for axis, (name, title) in zip(axes, PANELS.items()):
+        for line in EXPLAINED:
+            draw_line(axis, line, curves_of(out, line, name), with_seeds=False)
+        axis.set(title=title, xlabel="round")
+    handles, labels = axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    return figure
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, default="runs/ablate", help="[%(default)s]")
+    out = parser.parse_args(argv).out
+
+    pyplot()  # Without matplotlib, stop now and not after the runs.
+    ablate.main(["--out", str(out)])
+    for name, draw in [("learning.png", draw_learning), ("explained.png", draw_explanation)]:
+        draw(out).savefig(out / name, dpi=100)
+        print(f"Wrote {out / name}")
+
+
+if __name__ == "__main__":
+    main()
