@@ -168,7 +168,11 @@ def test_the_snippets_of_the_docs_run(page, tmp_path, monkeypatch):
         r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL
     )
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", "mine.py --tiny --warm-steps 2 --rounds 1 --prompts 1".split())  # noqa: SIM905
+    if page == "extending.md":
+        pytest.importorskip("tensorboard")
+        fit, short = spg.fit, {"warm_steps": 2, "rounds": 1, "eval_limit": 4}
+        monkeypatch.setattr(spg, "fit", lambda task, **keywords: fit(task, **keywords | short))
+        assert not re.search("examples|experiments", "".join(snippets))  # pip installs neither.
     assert len(snippets) >= 2
     exec("\n".join(snippets), {"__name__": "snippets"})
 
