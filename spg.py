@@ -49,6 +49,7 @@ from spg_support.blocks import steps_per_block, with_block_cache
 from spg_support.dice import Dice, pick
 from spg_support.evaluation import answer_and_score
 from spg_support.metrics import Figures, RoundTally, UpdateTally, mean_figure
+from spg_support.optimizers import make_optimizer
 from spg_support.run import OnRound, Run
 from spg_support.settings import flag, with_zeros_filled
 from spg_support.text import Tokenizer, decode_completion, encode_prompt, prompt_fits, valid_tokens
@@ -530,9 +531,7 @@ class Trainer:
         # LLaDA is frozen but for a small LoRA adapter. The tiny model trains all of its weights.
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         ranks.copy_from_first(self.weights.values())
-        self.optimizer = torch.optim.AdamW(
-            self.weights.values(), betas=(0.9, 0.99), weight_decay=0.1, fused=True
-        )
+        self.optimizer = make_optimizer(self.weights, self.settings.muon)
 
     def learn(self, problems: list[Problem], validation: list[Problem], run: Run) -> None:
         """The loop over rounds. `run` logs each one, and now and then validates and saves."""
@@ -681,10 +680,15 @@ def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
     """
     s = trainer.settings
     task = trainer.task
-    assert task.demonstrate is not None
+    teacher = task.teacher(s.teacher, problems)
 
     plain = Settings(
-        gen_length=s.gen_length, copies=1, light_masking=0, max_grad_norm=1, seed=s.seed
+        gen_length=s.gen_length,
+        copies=1,
+        light_masking=0,
+        max_grad_norm=1,
+        seed=s.seed,
+        muon=s.muon,
     )
     pretraining_loss = partial(spg_loss, masker=random_masks)
     student = Trainer(task, trainer.model, trainer.tokenizer, plain, pretraining_loss)
@@ -695,7 +699,7 @@ def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
         batch = []
         for index, problem in enumerate(rng.choices(problems, k=16)):
             prompt = student.encode(task.prompt(problem))
-            demonstration = task.demonstrate(problem, rng)
+            demonstration = teacher(problem, rng)
             answer = student.tokenizer.encode(demonstration, add_special_tokens=False)
 
             # Just here all L tokens count as valid, so that the model learns to pad with EOS.
@@ -772,6 +776,8 @@ class Settings:
     last: bool = flag("model", False, "with --from-run, take its last weights instead")
     ask: str = flag("run", "", "do not train, but answer this one problem, step by step")
     log_completions: int = flag("run", 10, "rounds between files of rollouts; 0 means never")
+    muon: bool = flag("method", False, "optimise the blocks' matrices with Muon, not AdamW")
+    teacher: str = flag("model", "", "whom tiny Sudoku's warm start imitates: one-clue or habit")
 
 
 def parse_flags(

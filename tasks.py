@@ -35,7 +35,7 @@ from spg_support.files import Parser, read_problems
 from spg_support.grids import BLANK, all_grids, as_grid, blank_cells, in_rows, seen_from, solutions
 from spg_support.parsers import parse_countdown, parse_gsm8k, parse_question, parse_sudoku
 from spg_support.splits import Source
-from spg_support.task import Loader, Problem, Problems, Splits, Task
+from spg_support.task import Loader, Problem, Problems, Splits, Task, Teacher, Teachers
 from spg_support.text import before_end
 
 # ---- The four rewards ----
@@ -380,6 +380,32 @@ def sudoku_examples(grids: list[str], test: Problems) -> Problems:
 TAGGED = "<answer>%s</answer>"  # it answers without reasoning
 
 
+def one_clue_teacher(problems: Problems) -> Teacher:
+    """This teacher knows what a valid grid looks like, but not how to solve a puzzle.
+
+    It looks at just one of the clues, and writes any grid that agrees with it. So the warm start
+    teaches the language, as pretraining does, and it is left to RL to teach the task.
+    """
+    # It knows only the training problems' grids. Those of validation and the test stay unseen.
+    grids = sorted({problem["solution"] for problem in problems})
+
+    def teacher(problem: Problem, rng: Random) -> str:
+        puzzle = problem["puzzle"]
+        clues = [cell for cell in range(16) if puzzle[cell] != BLANK]
+        agreeing = grids
+        if clues:  # A user's puzzle may have none.
+            cell = rng.choice(clues)
+            agreeing = [grid for grid in grids if grid[cell] == puzzle[cell]]
+        return TAGGED % rng.choice(agreeing)
+
+    return teacher
+
+
+def habit_teacher(problems: Problems) -> Teacher:
+    """An easier start: any gradient that points roughly the right way undoes one bad habit."""
+    return sudoku_guess
+
+
 def sudoku_guess(problem: Problem, rng: Random) -> str:
     """This teacher knows the solution, but 70% of the time it fills in a 4 as a 1."""
     digits = []
@@ -514,17 +540,29 @@ TASKS = {
         is_correct=sudoku_is_correct,
         defaults={"rounds": 625, "beta": 1.0, "temperature": 0.3},
         figures=sudoku_figures,
-        demonstrate=sudoku_guess,
+        demonstrate=Teachers({"habit": habit_teacher, "one-clue": one_clue_teacher}),
         tiny_prompt=itemgetter("puzzle"),
         tiny_load=load_tiny_sudoku,
         asking=questions.SUDOKU,
         tiny_defaults={
-            "warm_steps": 1200,
-            "rounds": 80,
-            "lr": 1.3e-4,
+            "teacher": "one-clue",
+            "warm_steps": 1600,
+            "muon": True,
+            "rounds": 150,
+            "prompts": 6,
+            "copies": 8,  # With few copies, few tokens are masked twice, and the bounds are alike.
+            "beta": 4.0,
+            "omega": 1.0,
+            "lr": 2e-3,
+            "lr_half_life": 60,
             "gen_length": 20,
-            "block_length": 10,
+            "block_length": 20,
+            "denoise_steps": 7,
             "eval_steps": 20,
+            "temperature": 1.2,
+            "batch_tokens": 2500,  # Small batches stay in the CPU's cache.
+            "rollout_tokens": 3000,
+            "eval_every": 25,
         },
     ),
     "countdown": Task(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -30,13 +31,15 @@ def launched(s: Settings, task: Task, has_model: bool) -> Iterator[None]:
     """Surround a run: check its settings, fill in its model and folder, and lock the folder."""
     check_settings(s)
     check_starting_point(s, has_model)
+    if needs_warm_start(s, task, has_model):
+        task.teacher(s.teacher, problems=[])  # This refuses an unknown name.
     if s.ask:
         asking.read_problem(task, s.ask)
     if not (s.model or s.tiny or has_model):
         s.model = DEFAULT_MODEL
 
     device = device_for(s)
-    with ranks.joined(device):
+    with ranks.joined(device), threads_for(s):
         check_device(s, device, has_model)
         if not s.out:
             s.out = folder.new_name(task.name)
@@ -53,6 +56,25 @@ def check_starting_point(s: Settings, has_model: bool) -> None:
         stored.check_source(s, has_model)
     elif s.adapter:
         check_adapter(s.adapter)
+
+
+@contextmanager
+def threads_for(s: Settings) -> Iterator[None]:
+    """Run the tiny model on one thread, unless OMP_NUM_THREADS asks for another number.
+
+    Its tensors are too small to gain much from more. And on a busy machine, threads that wait for
+    each other after every small operation make it many times slower.
+    """
+    if not s.tiny or os.environ.get("OMP_NUM_THREADS"):
+        yield
+        return
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def check_device(s: Settings, device: str, has_model: bool) -> None:

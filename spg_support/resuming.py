@@ -23,7 +23,9 @@ STARTING_POINTS = ("adapter", "from_run", "last")  # where a run's first weights
 FIRST_DEFAULTS = {"eval_every": 25, "save_every": 10, "batch_tokens": 8192, "rollout_tokens": 16384}
 FIRST_DEFAULTS |= {"log_completions": 0}
 FIRST_TINY_DEFAULTS = FIRST_DEFAULTS | {"eval_every": 0, "save_every": 40, "rounds": 5}
-FIRST_TINY_TASK_DEFAULTS = {"math": {"rounds": 1000}}  # for the tasks whose own differ from those
+
+# The same for the tasks whose own `tiny_defaults` differ from that version's.
+FIRST_TINY_TASK_DEFAULTS = {"math": {"rounds": 1000}, "sudoku": {"rounds": 80}}
 
 
 def fixed_flags(s: Settings) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from spg_support.errors import InputError, check_fit
 from spg_support.failures import CHECKPOINT_FILE
 from spg_support.folder import refuse_if_used
 from spg_support.lora import save_adapter
+from spg_support.optimizers import STATE_KINDS
 from spg_support.pictures import Pieces
 from spg_support.storage import write
 from spg_support.task import Problem, Splits, Task
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 
 OnRound = Callable[[dict[str, Any]], object]  # is given each round's metrics
 
-ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 PATIENCE = 5  # rounds of nothing but non-finite updates, after which a run stops
 SILENCE = 10  # rounds with no signal, after which a run says so
 
@@ -273,9 +273,9 @@ class Run:
 
         for name, weight in trainer.weights.items():
             weight.data.copy_(stored[name])
-            for kind in ADAM_STATE:
+            for kind in STATE_KINDS:
                 tensor = self.tensors.get(f"{kind}/{name}")
-                if tensor is not None:  # Adam has no state before its first step.
+                if tensor is not None:  # A weight has only some kinds, and at first none.
                     trainer.optimizer.state[weight][kind] = tensor.to(weight.device)
 
 

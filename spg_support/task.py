@@ -35,6 +35,30 @@ class Asking:
     has_preamble: bool = True  # if not, asking needs none of the task's data
 
 
+# A teacher answers a problem, for the tiny model's warm start to imitate.
+Teacher = Callable[[Problem, Random], str]
+
+
+@dataclass(frozen=True)
+class Teachers:
+    """A `demonstrate` that offers --teacher a choice. Called as it is, it asks the first.
+
+    A teacher is made from the training problems, so that it need know nothing beyond them.
+    """
+
+    makers: dict[str, Callable[[Problems], Teacher]]
+
+    def named(self, name: str, problems: Problems) -> Teacher:
+        name = name or next(iter(self.makers))
+        if name not in self.makers:
+            raise InputError(f"--teacher must be {' or '.join(self.makers)}, not {name!r}")
+        return self.makers[name](problems)
+
+    def __call__(self, problem: Problem, rng: Random) -> str:
+        teacher = self.named("", [problem])
+        return teacher(problem, rng)
+
+
 def no_figures(problems: Problems, texts: list[str]) -> dict[str, float]:
     return {}
 
@@ -51,7 +75,7 @@ class Task:
 
     # The rest is for the tiny model: an answer that its warm start imitates, and replacements
     # for three of the fields above.
-    demonstrate: Callable[[Problem, Random], str] | None = None
+    demonstrate: Teacher | None = None
     tiny_prompt: Callable[[Problem], str] | None = None
     tiny_load: Loader | None = None
     tiny_defaults: dict[str, Any] = field(default_factory=dict)
@@ -70,6 +94,13 @@ class Task:
     def with_preamble(self, preamble: str) -> "Task":
         """This task, with a text such as worked examples before every prompt."""
         return replace(self, prompt=lambda problem: preamble + self.prompt(problem))
+
+    def teacher(self, name: str, problems: Problems) -> Teacher:
+        """Who teaches the warm start on these problems. The name counts only given a choice."""
+        assert self.demonstrate is not None
+        if isinstance(self.demonstrate, Teachers):
+            return self.demonstrate.named(name, problems)
+        return self.demonstrate
 
     def checked_reward(self, problem: Problem, text: str) -> float:
         """The reward, for certain a finite number: one NaN would spoil its whole group."""
