@@ -69,7 +69,7 @@ def grid_figures(problems: list[Problem], texts: list[str]) -> dict[str, float]:
 
 # The easier Sudoku, whose teacher shows solutions with one bad habit. Every method ties on it.
 HABIT = (
-    "--teacher habit --no-muon --warm-steps 1200 --warm-lr 1.5e-3 --rounds 80 --prompts 12"
+    "--teacher habit --no-muon --warm-steps 1200 --rounds 80 --prompts 12"
     " --copies 2 --beta 1 --omega 0.5 --lr 1.3e-4 --lr-half-life 200 --temperature 1"
     " --gen-length 20 --block-length 10 --denoise-steps 4 --eval-steps 20 --eval-every 0"
 )
@@ -95,7 +95,6 @@ VARIANTS = METHODS | dict.fromkeys(VARIANT_FLAGS, METHODS["spg"])
 VARIANTS |= {
     "shuffled-rewards": lambda: (spg.spg_loss, shuffled_advantages),
     "shuffled-elbo": lambda: (METHODS["elbo"]()[0], shuffled_advantages),
-    "shuffled-eubo": lambda: (METHODS["eubo"]()[0], shuffled_advantages),
 }
 LEARNING_RATES = (1e-4, 3e-4, 1e-3)
 
@@ -121,19 +120,20 @@ SUDOKU = "--updates 2 --prompts 8 --lr-half-life 40 --block-length 5 --denoise-s
 
 USUAL_STUDIES = ["laptop", "methods"]
 STUDIES = {
-    # `python spg.py --task sudoku` as it is, and with one thing changed.
+    # `python spg.py --task sudoku` as it is, and with one thing changed. Its omega is 1, so
+    # here "spg" is the pure EUBO, and "omega=0.5" is the paper's mixture.
     "laptop": Study(
         start="one-clue",
         flags="",
-        seeds={"spg": 5, "elbo": 5, "shuffled-rewards": 5, "eubo": 3, "cache": 3}
-        | {"shuffled-elbo": 3, "shuffled-eubo": 3},
+        seeds=dict.fromkeys(["spg", "elbo", "shuffled-rewards"], 5)
+        | dict.fromkeys(["omega=0.5", "shuffled-elbo", "cache"], 3),
         learning_rates=(TASKS["sudoku"].tiny_defaults["lr"],),
     ),
     # The same start, with each variant at its own best rate.
     "methods": Study(
         start="one-clue",
         flags="",
-        seeds=dict.fromkeys([*HEADLINE, *ABLATIONS, *SWEEPS], 3) | {"elbo": 5},
+        seeds=dict.fromkeys([*HEADLINE, "no-negatives", "random-masks", *SWEEPS], 3) | {"elbo": 5},
         learning_rates=(7e-5, 2e-4, 7e-4, 2e-3, 6e-3, 2e-2),
         first_rates=(7e-4, 2e-3),
         tuning_seed=100,

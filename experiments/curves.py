@@ -27,15 +27,15 @@ class Line:
     style: str = "-"
 
 
-MIXTURE = Line("laptop", "spg", "SPG: the upper bound, mixed with the ELBO", "C0")
+SANDWICH = Line("laptop", "spg", "With the upper bound (the default)", "C0")
 ELBO = Line("laptop", "elbo", "No upper bound (--omega 0)", "C3")
 TUNED_ELBO = Line("methods", "elbo", "No upper bound, at its own best rate", "C1", "--")
 EXPLAINED = [
     Line("laptop", "elbo", "ELBO", "C3"),
-    Line("laptop", "spg", "Mixture", "C0"),
-    Line("laptop", "eubo", "EUBO", "C2"),
+    Line("laptop", "omega=0.5", "Mixture", "C2"),
+    Line("laptop", "spg", "EUBO", "C0"),
     Line("laptop", "shuffled-elbo", "ELBO, shuffled rewards", "C3", ":"),
-    Line("laptop", "shuffled-eubo", "EUBO, shuffled rewards", "C2", ":"),
+    Line("laptop", "shuffled-rewards", "EUBO, shuffled rewards", "C0", ":"),
 ]
 PANELS = {
     "grid_accuracy": "Valid grids, %",
@@ -93,7 +93,7 @@ def draw_line(axis: Any, line: Line, curves: list[Curve], with_seeds: bool) -> N
 
 def draw_learning(out: Path) -> Any:
     figure, axis = pyplot().subplots(figsize=(7.5, 4.4), layout="constrained")
-    for line in (MIXTURE, TUNED_ELBO, ELBO):
+    for line in (SANDWICH, TUNED_ELBO, ELBO):
         draw_line(axis, line, curves_of(out, line, "accuracy"), with_seeds=True)
     axis.set(xlabel="round", ylabel="held-out Sudokus solved, %", ylim=(0, 101))
     axis.set_title("Each thin line is a seed, and each thick one their mean", fontsize=11)
