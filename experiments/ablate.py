@@ -89,10 +89,14 @@ SWEEPS = {
     "beta=1": "--beta 1",
     "beta=2": "--beta 2",
     "omega=0.5": "--omega 0.5",
+    "two-blocks": "--block-length 10 --denoise-steps 8",
 }
-VARIANT_FLAGS = SWEEPS | {"cache": "--cache"}
+
+# In the laptop run's single block the two maskers are the same, so we compare them in two.
+VARIANT_FLAGS = SWEEPS | {"cache": "--cache", "two-blocks-random": SWEEPS["two-blocks"]}
 VARIANTS = METHODS | dict.fromkeys(VARIANT_FLAGS, METHODS["spg"])
 VARIANTS |= {
+    "two-blocks-random": METHODS["random-masks"],
     "shuffled-rewards": lambda: (spg.spg_loss, shuffled_advantages),
     "shuffled-elbo": lambda: (METHODS["elbo"]()[0], shuffled_advantages),
 }
@@ -133,7 +137,8 @@ STUDIES = {
     "methods": Study(
         start="one-clue",
         flags="",
-        seeds=dict.fromkeys([*HEADLINE, "no-negatives", "random-masks", *SWEEPS], 3) | {"elbo": 5},
+        seeds=dict.fromkeys([*HEADLINE, "no-negatives", *SWEEPS, "two-blocks-random"], 3)
+        | {"elbo": 5},
         learning_rates=(7e-5, 2e-4, 7e-4, 2e-3, 6e-3, 2e-2),
         first_rates=(7e-4, 2e-3),
         tuning_seed=100,
