@@ -15,6 +15,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+import spg_support.prose
 import spg_support.splits
 import spg_support.text
 from spg_support import (
@@ -34,6 +35,7 @@ from spg_support.expressions import ingredients_of, value_of
 from spg_support.files import Parser, read_problems
 from spg_support.grids import BLANK, all_grids, as_grid, blank_cells, in_rows, seen_from, solutions
 from spg_support.parsers import parse_countdown, parse_gsm8k, parse_question, parse_sudoku
+from spg_support.spelling import ASKS_FOR_LIST, as_list
 from spg_support.splits import Source
 from spg_support.task import Loader, Problem, Problems, Splits, Task, Teacher, Teachers
 from spg_support.text import before_end
@@ -49,7 +51,7 @@ def gsm8k_reward(problem: Problem, text: str) -> float:
         reward += 2
 
     # Good form earns a little, so that even among wrong answers some are better than others.
-    if gives_integer(text):
+    if gives_integer(text, str(problem.get("question", ""))):
         reward += 0.5
     for tag in ("<reasoning>", "</reasoning>", "<answer>", "</answer>"):
         if text.count(tag) == 1:
@@ -122,9 +124,17 @@ def blanks_right(problem: Problem, grid: str) -> int:
 
 def answer_is_correct(problem: Problem, text: str) -> bool:
     """For GSM8K and MATH: the answer says what the reference says, however it is written."""
-    given = plain(find_answer(text))
-    reference = plain(answers.on_one_line(str(problem["answer"])))
-    return equivalent(given, reference)
+    question = str(problem.get("question", ""))
+    given = find_answer(text)
+    reference = answers.on_one_line(str(problem["answer"]))
+
+    # 6,250 is one number, unless a list is wanted.
+    if ASKS_FOR_LIST.search(question):
+        reference = as_list(reference)
+    reference = plain(reference, question)
+    if "," in reference:
+        given = as_list(given)
+    return equivalent(plain(given, question), reference, question)
 
 
 def countdown_is_correct(problem: Problem, text: str) -> bool:
@@ -584,7 +594,7 @@ TASKS = {
         },
     ),
     "gsm8k": replace(
-        question_task("gsm8k", GSM8K_TRAIN, GSM8K_TEST, gsm8k_reward, form="%s"),
+        question_task("gsm8k", GSM8K_TRAIN, GSM8K_TEST, gsm8k_reward, form=r"\boxed{%s}"),
         tiny_defaults=PIPELINE_CHECK,
     ),
     "math": replace(
@@ -603,7 +613,7 @@ get = parsers.get
 END = spg_support.text.END
 MAX_LENGTH = answers.MAX_LENGTH
 MAX_BRACKETS = answers.MAX_BRACKETS
-WORD = answers.WORD
+WORD = spg_support.prose.WORD
 BALANCED = spelling.BALANCED
 SYMBOLS = spelling.SYMBOLS
 REWRITES = spelling.REWRITES

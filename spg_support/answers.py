@@ -4,55 +4,131 @@ r"""From all that a model wrote to the answer that it gave, in two steps.
     find_answer   \$1,250 \text{ each}
     plain         1250
 
-Comparing that with the reference is the job of equivalence.py.
+Reading words is the job of prose.py, and comparing with the reference that of equivalence.py.
 """
 
 import re
+from dataclasses import dataclass
 
-from spg_support.spelling import BALANCED, respell
+from spg_support.equivalence import equivalent
+from spg_support.prose import (
+    ALTERNATIVE,
+    HEDGE,
+    MARK,
+    QUALIFIER_BEFORE,
+    mark_qualified,
+    without_prose,
+)
+from spg_support.spelling import BALANCED, MARKUP, MIXED_NUMBER, SCALES, respell
 from spg_support.text import before_end
 
 # An answer beyond these limits is wrong, so that no text can keep a grader busy.
 MAX_LENGTH = 500
 MAX_BRACKETS = 60
+MAX_BOXES = 20  # only so many of the last boxes are read
 
 
 # ---- Finding the answer ----
 
-BOX_OPENING = re.compile(r"boxed\s*\{")  # real answers often lose the backslash
+TAGGED_ARITHMETIC = re.compile(r"<answer>([-+*/()0-9]+)</answer>")
+OPENING_TAG = re.compile(r"<answer>(?!\s*$)", re.IGNORECASE)  # at the very end, it means to close
+DAMAGED_CLOSING_TAG = re.compile(r"</|<\W{0,3}answer|\[?[/\\]answer", re.IGNORECASE)
+
+# Real answers often lose the backslash. Without braces, a box holds the expression after it.
+BOX_OPENING = re.compile(r"(?:boxed|\\fbox|\\framebox)\s*\{")
+BOX_WITHOUT_BRACES = re.compile(r"\\boxed(?![a-z]) *((?!\{)[^\s$]+(?: [-+*/] [^\s$]+)*)(?<![,.])")
 BOX_CONTENT = re.compile(BALANCED + r"(?=\})")  # up to the brace that closes the box
 EMPTY_BOX = re.compile(r"\\?boxed\s*\{\s*\}")
+
+# To see what the words near a box do to it, a 0 is put in its place.
+NEARBY = 40  # characters on either side
+CHANGED_ZERO = re.compile(rf"(?:{MARK} *|-)0|0 *(?:{MARK}|\*1)")  # at least 0, -0, 0 million
+
+# A capital after a full stop or a line break, unless it opens an alternative: "17. Or 18."
+NEW_SENTENCE = rf"(?:\. +|\n)(?=[A-Z])(?!(?:It )?{ALTERNATIVE})"
+WORKING_BETWEEN_BOXES = re.compile(rf"{NEW_SENTENCE}|^[\s$]*(?:=|\\implies|\\Rightarrow)[\s$\\]*$")
 
 
 def find_answer(text: str) -> str:
     r"""The last \boxed{} of the last <answer> block, or else that block's own text.
 
-    With no block, the last box anywhere counts. With neither, the answer is "".
+    Boxes side by side are a list. With no block, the boxes anywhere count. With neither, the
+    answer is "".
     """
+    # The tiny model writes little else, and its rewards should cost next to nothing.
+    bare = TAGGED_ARITHMETIC.fullmatch(text)
+    if bare:
+        return bare[1]
+
     text = before_end(text)
     block = last_block(text)
-
-    pieces = BOX_OPENING.split(block or text)
-    if len(pieces) == 1:
+    if "box" not in (block or text):
         return block
-    last_box = pieces[-1]
 
-    # A box that is never closed runs to the end of its line.
-    closed = BOX_CONTENT.match(last_box[: MAX_LENGTH + 1])
-    if not closed:
-        return last_box.strip().partition("\n")[0]
+    braced = BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", block or text)
+    before, *pieces = BOX_OPENING.split(braced)
+    if not pieces:
+        return block
+    boxes = [read_box(piece) for piece in pieces[-MAX_BOXES:]]
+    last = boxes[-1]
 
     # Beside an empty box, as in `\boxed{} 18`, the rest of the block is the answer.
-    content = on_one_line(closed[0])
-    return content or EMPTY_BOX.sub("", block)
+    if not last.content:
+        return EMPTY_BOX.sub("", block)
+
+    # A box does not undo the words beside it: `at least \boxed{18}` is still a bound.
+    if block and len(boxes) == 1 and is_changed_by(before, last.after):
+        return braced
+
+    # The same answer may be said again, perhaps in another form.
+    listed = side_by_side(boxes)
+    if all(equivalent(plain(last.content), plain(content)) for content in listed[:-1]):
+        return last.content
+    return ", ".join(listed)
 
 
 def last_block(text: str) -> str:
-    """What the last <answer> block holds, whether it is closed or not. Without one, ""."""
-    if "<answer>" not in text:
+    """What the last <answer> block holds, whether it is closed well, badly or not at all."""
+    *before, block = OPENING_TAG.split(text)
+    if not before:
         return ""
-    after_tag = text.rpartition("<answer>")[2]
-    return after_tag.partition("</answer>")[0].strip()
+    if "</answer>" in block:
+        return block.partition("</answer>")[0].strip()
+    return DAMAGED_CLOSING_TAG.split(block)[0].strip()
+
+
+@dataclass
+class Box:
+    content: str
+    after: str  # the text up to the next box
+
+
+def read_box(piece: str) -> Box:
+    """Read what follows a box's opening brace. A box that is never closed ends with its line."""
+    closed = BOX_CONTENT.match(piece[: MAX_LENGTH + 1])
+    if closed:
+        return Box(on_one_line(closed[0]), after=piece[closed.end() + 1 :])
+    line, line_break, rest = piece.strip().partition("\n")
+    return Box(line.rstrip("\\"), after=line_break + rest)
+
+
+def side_by_side(boxes: list[Box]) -> list[str]:
+    """The last box, and those before it as far back as a new sentence or an equals sign."""
+    listed = [boxes[-1].content]
+    for box in reversed(boxes[:-1]):
+        if WORKING_BETWEEN_BOXES.search(box.after[:MAX_LENGTH]):
+            break
+        if box.content:  # a box round a box holds nothing itself
+            listed.insert(0, box.content)
+    return listed
+
+
+def is_changed_by(before: str, after: str) -> bool:
+    """Whether the words on either side of a box would hedge, bound or scale a number in it."""
+    words_before = before[-NEARBY:].rstrip("\\")
+    words_after = after[:NEARBY].partition(". ")[0]
+    marked = mark_qualified(respell(f"{words_before}0{words_after}"))
+    return bool(HEDGE.search(marked) or CHANGED_ZERO.search(marked))
 
 
 def on_one_line(text: str) -> str:
@@ -64,104 +140,107 @@ def on_one_line(text: str) -> str:
 DIGIT = re.compile("[0-9]")
 BARE_ARITHMETIC = re.compile(r"[0-9(][-+*/()0-9]*")  # 18, or (3+5)*7
 
+# Working goes in steps: lines, sentences, and what follows a "so".
+STEP_END = re.compile(
+    rf"{NEW_SENTENCE}|\n|[,;] (?:so|thus|hence|therefore)\b|\\implies|\\Rightarrow"
+)
+LINE_BREAK_WITHIN_STEP = re.compile(
+    rf"""
+      ( [,=] | \\\\ | \band | {ALTERNATIVE} | {QUALIFIER_BEFORE} ) \n    # the line is unfinished,
+    | \n (?= = | [a-z]{{3}} | {ALTERNATIVE} | \\end )                    # or the next one goes on
+    """,
+    re.VERBOSE,
+)
+UNIT_ASKED_FOR = re.compile(rf"\b(?:how many|in) ({'|'.join(SCALES)})", re.IGNORECASE)
 
-def plain(answer: str) -> str:
-    """Strip markup, units and prose. Of several lines or a sentence, keep the last value."""
-    answer = last_line_with_a_digit(answer)
 
-    brackets = sum(map(answer.count, "([{"))
-    if len(answer) > MAX_LENGTH or brackets > MAX_BRACKETS:
-        return ""
-
+def plain(answer: str, question: str = "") -> str:
+    """Strip markup, units and prose. Of working, keep the last step; of a sentence, its result."""
     # Most answers have nothing to strip.
+    if not BARE_ARITHMETIC.fullmatch(answer):
+        answer = last_step(answer, DIGIT)
+    if is_too_long(answer):
+        return ""
     if BARE_ARITHMETIC.fullmatch(answer):
         return answer
-    return without_prose(respell(answer))
+
+    # "3 dozen" is 36, unless the question asks how many dozen.
+    asked = UNIT_ASKED_FOR.search(question)
+    if asked:
+        answer = re.sub(asked[1], "unit", answer, flags=re.IGNORECASE)
+    return without_prose(respell(answer), question)
 
 
-def last_line_with_a_digit(answer: str) -> str:
-    """Working ends on its result. An answer with no digit at all is kept whole."""
-    for line in reversed(answer.split("\n")):
-        if DIGIT.search(line):
-            return line
+def last_step(answer: str, wanted: re.Pattern[str]) -> str:
+    """Working ends on its result: the last step that holds what is wanted, or else the whole."""
+    lines = [line.strip() for line in answer.split("\n") if line.strip()]
+    joined = LINE_BREAK_WITHIN_STEP.sub(r"\1 ", "\n".join(lines))
+    for step in reversed(STEP_END.split(joined)):
+        if wanted.search(step):
+            return step
     return answer
 
 
-# A word of prose or a unit, as opposed to a product of variables such as `xy` or `2abc`.
-WORD = r"""(?x:
-    (?: (?<![^ ,.:]) [A-Za-z] [a-z']{2,}        # three letters or more, standing apart
-      | (?<![\\a-z])                            # or one of these, even straight after a digit:
-        (?: is | be | of | to | in | [Ss]o                      # short words
-          | [ckm]m | kg | m[lL] | ft | oz | lb | hr | sq )      # short units
-    ) \b
-)"""
-
-PROSE = re.compile(
-    WORD
-    + r"""
-    (?: [/-] [a-z]+ )*          # km/h, year-old
-    (?: \^ \{? [23] \}? )?      # cm^2
-    [,.:]?
-    """,
-    re.VERBOSE,
-)
-
-BOUND = re.compile(
-    r"""
-      \b (not | (more|less)[ ]than | at[ ](least|most)) [ ] [-.\d\\(\[]    # at least 18
-    | [ ] or [ ] (more|less)                                               # 18 or more
-    """,
-    re.VERBOSE,
-)
-
-CONJUNCTION = re.compile(",? (or|and) ")
-HEDGE = re.compile(r"\b(or|between)\b")
-MATHEMATICS = re.compile(r"[0-9\\]")  # a digit, or a LaTeX command
-
-
-def without_prose(answer: str) -> str:
-    """Keep the values and drop the words between them.
-
-    18 dollars                 ->  18
-    Over 3 days she makes 18   ->  18
-    17 or maybe 18             ->  17, 18
-    """
-    pieces = PROSE.split(CONJUNCTION.sub(" , ", answer))
-    values = [piece.strip(" ,:") for piece in pieces if MATHEMATICS.search(piece)]
-
-    # A word such as "east" is its own answer. A bound keeps its words, so it equals no value.
-    if not values or BOUND.search(answer):
-        return answer
-
-    # A sentence or a calculation ends on its result, unless it hedges.
-    is_working = re.match(WORD, answer) or "=" in answer
-    if is_working and not HEDGE.search(answer):
-        return values[-1]
-
-    # Several values make a list, which equals no single value.
-    return ", ".join(values)
+def is_too_long(answer: str) -> bool:
+    brackets = sum(map(answer.count, "([{"))
+    return len(answer) > MAX_LENGTH or brackets > MAX_BRACKETS
 
 
 # ---- The kinds of answer that a reward asks for ----
 
 INTEGER = re.compile(r"-?[0-9]+(\.0+)?")
 NOT_DIGITS = re.compile("[^0-9]+")
-CLAIMED_VALUE = re.compile(r"^\d* *=|=.*")  # `22 =` before an expression, or `= 22` after it
+
+LABEL = re.compile(
+    r"""
+      \b r(?:ow)? [ ]? \d \b               # Row 1
+    | ^ [ ]* \d [.)] [ ]                   # the 1. of a numbered list
+    | ^ (?! \d [ ]? \d ) [^:\n]* :         # a heading
+    | \b 4[x×]4 \b | \b 16 [ -] digit      # the prompt's own words
+    """,
+    re.VERBOSE | re.IGNORECASE | re.MULTILINE,
+)
+
+TWO_NUMBERS = re.compile(r"[0-9][ )\]}]*[-+*/×÷·−–x({\\][^0-9,=]{0,30}[0-9]")  # with a sign between
+LEAD_IN = re.compile(r"[=:]|[a-z],|\b(?:is|be|use|get|have|[Ss]o)\b")  # "The expression is"
+CLAIM = re.compile(r"(?<=[\d)}\]]) ?(?:\(?=|[,;]? (?:which|that|is|gives|makes|to get)\b).*")
 
 
-def gives_integer(text: str) -> bool:
+def gives_integer(text: str, question: str = "") -> bool:
     """Whether the answer is a whole number, such as 18 or -3.0."""
-    answer = plain(find_answer(text))
+    answer = plain(find_answer(text), question)
     return INTEGER.fullmatch(answer) is not None
 
 
 def find_digits(text: str) -> str:
-    """All the digits of the answer, however they are laid out."""
-    return NOT_DIGITS.sub("", find_answer(text))
+    """All the digits of the answer, however they are laid out, but not those of labels."""
+    answer = find_answer(text)
+    if not answer.isalnum():  # a space or a sign sets a label off
+        answer = LABEL.sub("", answer)
+    return NOT_DIGITS.sub("", answer)
 
 
 def find_expression(text: str) -> str:
-    """The answer as arithmetic, without what it claims to equal: `3 x 5 = 15` gives `3 * 5 `."""
-    answer = plain(find_answer(text))
-    expression = CLAIMED_VALUE.sub("", answer)
+    """The answer as arithmetic, without what it claims to equal: `3 x 5 = 15` gives `3 * 5`."""
+    answer = find_answer(text)
+    if BARE_ARITHMETIC.fullmatch(answer):
+        return "" if is_too_long(answer) else answer
+
+    step = last_step(answer, TWO_NUMBERS)
+    if is_too_long(step) or "%" in step:  # respell would drop it as a unit
+        return ""
+    step = respell(step, MARKUP)
+    if HEDGE.search(step):
+        return ""
+
+    # Drop what follows the expression, such as `= 22`, and then what leads up to it. Any other
+    # word, such as "squared", stays in it, and is no ingredient that the puzzle allows.
+    start = TWO_NUMBERS.search(step)
+    claim = CLAIM.search(step, start.start() if start else 0)
+    stated = step[: claim.start()] if claim else step
+    expression = LEAD_IN.split(stated)[-1].strip()
+
+    # Nor is the unwritten plus of 4\frac{6}{2}.
+    if MIXED_NUMBER.search(expression):
+        return ""
     return expression.replace("x", "*")

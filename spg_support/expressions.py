@@ -26,7 +26,9 @@ TOKEN = re.compile(
     re.VERBOSE,
 )
 LETTER = re.compile(r"[A-Za-z]|\\pi|\\infty[a-z]*")
-FACTOR_START = re.compile(r"[A-Za-z({\[\\]")  # what follows the 2 in 2x, 2(1+3) and 2\pi
+
+# What follows the 2 in 2x, 2(1+3) and 2\pi. Braces are not printed, so 5{7} is no product.
+FACTOR_START = re.compile(r"[A-Za-z(\[\\]")
 
 
 def value_of(text: str) -> Value | None:

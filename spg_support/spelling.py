@@ -32,7 +32,29 @@ SYMBOLS = {
     r"\div": "/",
     r"\dfrac": r"\frac",
     r"\tfrac": r"\frac",
+    r"\cfrac": r"\frac",
+    r"\ast": "*",
     r"\in": "=",
+    "∈": "=",
+    "→": "=",
+    r"\sim": r"\approx",
+    r"\simeq": r"\approx",
+    r"\langle": "(",
+    r"\rangle": ")",
+    "≈": r"\approx ",
+    "≤": "<=",
+    "≥": ">=",
+    r"\le": "<=",
+    r"\leq": "<=",
+    r"\leqslant": "<=",
+    r"\lt": "<",
+    r"\ge": ">=",
+    r"\geq": ">=",
+    r"\geqslant": ">=",
+    r"\gt": ">",
+    r"\lbrace": r"\{",
+    r"\rbrace": r"\}",
+    r"\degree": "°",
 }
 
 
@@ -46,7 +68,8 @@ LATEX_COMMA = re.compile(r",\\!\s*|\{,\}")  # 1,\!250 and 1{,}250
 LAYOUT = re.compile(
     r"""
       (\\\\)                                # the end of a matrix's row, which has to stay
-    | \\ (?: left | right | displaystyle    # sizes
+    | \\ (?: (?:left|right) \.? | [Bb]igg?[lr]?    # sizes
+           | (?:display|text)style | rm | bf
            | q?quad | [,;:! ()\[\]] )       # LaTeX's spaces, and the \( \) round a formula
     | [~\s]                                 # any other space
     """,
@@ -58,14 +81,15 @@ ONE_LETTER_UNIT = re.compile(
     r"""
       (?<=[\d}]) [ ]* \\(?:text|mbox|mathrm)    # a number, then in an upright font...
       \{ [ ]* [a-df-hj-zA-Z] \}                 # ...any letter but the constants e and i
-    | (?<=\d) [ ] [mgL] $                       # or metres, grams or litres at the very end
+    | (?<=\d) [ ] [mgLsh] (?:\^[23])? \.? $     # or a common unit at the very end
     """,
     re.VERBOSE,
 )
 
 FONT = re.compile(
     rf"""
-    \\ (?: text\w* | mbox | math[bir]\w | operatorname | boxed ) [ ]*
+    \\ (?: text\w* | mbox | math[birs]\w | boldsymbol | underline | operatorname
+         | boxed | fbox ) [ ]*
     \{{ ({BALANCED}) \}}?    # what is set in that font; the closing brace may be missing
     """,
     re.VERBOSE,
@@ -75,7 +99,7 @@ UNIT_SIGN = re.compile(
     r"""
       (?: \^ [ ]* \{ [ ]* \\circ [ ]* \} | \^ [ ]* \\circ | ° )    # degrees...
       (?: [ ]* [CF]\b )?                                           # ...maybe of temperature
-    | \\? [$%€£¥`]                                                 # currency, per cent, backticks
+    | \\? [$%€£¥¢`]                                                 # currency, per cent, backticks
     """,
     re.VERBOSE,
 )
@@ -91,7 +115,7 @@ TAG_OR_BOLD = re.compile(
 
 PADDING = re.compile(
     r"""
-      ^ [A-Za-z ,]* [Aa]nswer (?:[ ]is)? :? [ ]*    # "So the answer is"
+      ^ [A-Za-z ,]* [Aa]nswer\b (?:[ ]is)? :? [ ]*  # "So the answer is"
     | ^ [ ]+                                        # spaces at the start
     | (?<=[ ]) [ ]+                                 # each space after the first of a run
     | (?<![ .>]) [ .>]+ $                           # a full stop, or a tag's remains, at the end
@@ -102,29 +126,90 @@ PADDING = re.compile(
 
 # ---- Numbers ----
 
-THOUSANDS_SEPARATOR = re.compile(
+THOUSANDS = re.compile(
     r"""
-    (?<=\d) [, ] (?= \d{3} (?!\d) )    # between a digit and exactly three more
-    (?! [^(\[]* [)\]] )                # but not inside brackets: (12,102) is an interval
+    (?<! [\d.] ) (?<! \d, ) [1-9]\d{0,2}      # up to three digits...
+    (?: [, ] \d{3} )+ (?! \d | ,\d )          # ...and then only groups of three
+    (?! [^(\[]* [)\]] )                       # but not inside brackets: (12,102) is an interval
     """,
     re.VERBOSE,
 )
 
-NUMBER_WORD = re.compile(r"(?<=\d) (thousand|million|billion)")
-POWERS_OF_TEN = {"thousand": "*10^3", "million": "*10^6", "billion": "*10^9"}
+
+def without_separators(match: re.Match[str]) -> str:
+    return re.sub("[, ]", "", match[0])
 
 
-def power_of_ten(match: re.Match[str]) -> str:
-    return POWERS_OF_TEN[match[1]]
+ASKS_FOR_LIST = re.compile(r"\bcommas?\b|\b(?:find|list|enter) all\b", re.IGNORECASE)
+
+
+def as_list(answer: str) -> str:
+    """`6,250` as `6, 250`, unless something else parts the items, as in `6,250 and 7`."""
+    if re.search(r", |\band\b|\bor\b", answer):
+        return answer
+    return re.sub(r"(?<=\d),(?=\d)", ", ", answer)
+
+
+SCALES = {
+    "dozen": "*12",
+    "hundred": "*10^2",
+    "thousand": "*10^3",
+    "million": "*10^6",
+    "billion": "*10^9",
+    "trillion": "*10^12",
+}
+SCALE = re.compile(rf"(?<=\d)(?:[ -]?(?:{'|'.join(SCALES)})s?\b)+", re.IGNORECASE | re.ASCII)
+
+
+def as_factors(match: re.Match[str]) -> str:
+    words = re.findall("[a-z]+", match[0].lower())
+    return "".join(SCALES[word.removesuffix("s")] for word in words)
+
+
+# An operation in words counts only before a number: "5 times" is 5.
+OPERATIONS = {
+    "negative": "-",
+    "minus": "-",
+    "plus": "+",
+    "times": "*",
+    "multiplied by": "*",
+    "divided by": "/",
+    "equals": "=",
+}
+OPERATION = re.compile(rf"(?<!\\)\b({'|'.join(OPERATIONS)}) (?=[-\d(\\])", re.IGNORECASE | re.ASCII)
+
+
+def as_sign(match: re.Match[str]) -> str:
+    return OPERATIONS[match[1].lower()]
+
+
+APPROXIMATION = re.compile(
+    r"""
+    ( (?: [\d})] | \\pi ) (?: [ ] [a-z]+ )? ) ,? [ ]*    # the exact value's end, and its unit
+    (?: \( [ ]* (?: \\approx | approximately ) [^()]* \)
+      | (?: \\approx | approximately ) [ ]* -? [\d.]+ (?: \\l?dots )? )
+    """,
+    re.VERBOSE,
+)
+
+# The half of the day becomes a subscript. Like a number's base, it may then go unsaid.
+TIME = re.compile(r"(?<=\d)(?::00)? ?([ap])\.?m\b\.?|(?<=\d):00\b(?!:)", re.IGNORECASE)
+
+
+def as_hour(match: re.Match[str]) -> str:
+    return f"_{match[1].lower()}m" if match[1] else ""
 
 
 BARE_FUNCTION = re.compile(
     r"""
     (?<![\\a-z])                                          # typed without its backslash,
-    (sqrt|pi|sin|cos|tan|cot|sec|csc|log|ln) (?![a-z])    # and not part of a longer word
+    (sqrt|pi|sin|cos|tan|cot|sec|csc|log|ln) (?![a-z])    # not part of a longer word,
+    (?<! sec (?=$) )                                      # and not the unit of "60 sec"
     """,
     re.VERBOSE,
 )
+
+OVER = re.compile(rf"(?:\{{|^)({BALANCED}?)\\over(?![a-z])({BALANCED})(?:\}}|$)")
 
 FRACTION = re.compile(
     rf"""
@@ -148,18 +233,22 @@ MIXED_NUMBER = re.compile(
 
 MATRIX = re.compile(
     r"""
-    \\begin \{ [pb]matrix \}
+    (?: [(\[] [ ]* (?= \\begin \{ (?:array|matrix) ) )?    # these two lack their own brackets
+    \\begin \{ (?: [pb]?matrix | array \} \{ [lcr]* ) \}
     (.*?)                       # the entries
     (?: \\\\ [ ]* )?            # the last row need not say that it ends
-    \\end \{ .matrix \}
+    \\end \{ (?: [pb]matrix \} | \w+ \} (?: [ ]* [)\]] )? )
     """,
     re.VERBOSE,
 )
 
 
 def matrix_as_tuple(match: re.Match[str]) -> str:
-    entries = re.split(r"&|\\\\", match[1])
-    return "(" + ",".join(entries) + ")"
+    """A tuple of rows. One row or one column is a vector, and so a tuple of its entries."""
+    rows = [row.replace("&", ",") for row in match[1].split(r"\\")]
+    if len(rows) > 1 and "&" in match[1]:
+        rows = [f"({row})" for row in rows]
+    return "(" + ",".join(rows) + ")"
 
 
 SET = re.compile(
@@ -182,9 +271,10 @@ PLUS_OR_MINUS = re.compile(
 # ---- The rewrites ----
 
 Replacement = str | Callable[[re.Match[str]], str]
+Rewrite = tuple[re.Pattern[str], Replacement]
 
 # The order matters: each pattern counts on the spelling that those above it leave.
-REWRITES: list[tuple[re.Pattern[str], Replacement]] = [
+MARKUP: list[Rewrite] = [
     (SYMBOL, usual_symbol),  # 2×3 -> 2*3
     (LATEX_COMMA, ","),  # 1{,}250 -> 1,250
     (LAYOUT, r"\1 "),  # 2\,x -> 2 x
@@ -193,10 +283,20 @@ REWRITES: list[tuple[re.Pattern[str], Replacement]] = [
     (UNIT_SIGN, ""),  # 90^\circ -> 90
     (TAG_OR_BOLD, r"\1"),  # **18** -> 18
     (PADDING, ""),  # The answer is 18. -> 18
-    (THOUSANDS_SEPARATOR, ""),  # 1,250 -> 1250
-    (NUMBER_WORD, power_of_ten),  # 2 million -> 2*10^6
-    (BARE_FUNCTION, r"\\\1"),  # sqrt(2) -> \sqrt(2)
+    (OPERATION, as_sign),  # negative 6 -> -6
+    (OVER, r"\\frac{\1}{\2}"),  # {3\over4} -> \frac{3}{4}
     (FRACTION, r"\\frac{\1\2}{\3\4}"),  # \frac34 -> \frac{3}{4}
+]
+
+# These also read values into the text, which Countdown must not do.
+REWRITES: list[Rewrite] = [
+    *MARKUP,
+    (THOUSANDS, without_separators),  # 1,250 -> 1250
+    (SCALE, as_factors),  # 2 million -> 2*10^6
+    (TIME, as_hour),  # 4:00 pm -> 4_pm
+    (BARE_FUNCTION, r"\\\1"),  # sqrt(2) -> \sqrt(2)
+    (APPROXIMATION, r"\1"),  # \sqrt2 \approx 1.41 -> \sqrt2
+    (re.compile(r"\\approx"), "="),  # x \approx 5 -> x = 5
     (MIXED_NUMBER, r"(\1+\2)"),  # 2\frac{1}{2} -> (2+\frac{1}{2})
     (MATRIX, matrix_as_tuple),  # \begin{pmatrix}1&2\end{pmatrix} -> (1,2)
     (SET, r"\1"),  # \{1,4\} -> 1,4
@@ -204,8 +304,8 @@ REWRITES: list[tuple[re.Pattern[str], Replacement]] = [
 ]
 
 
-def respell(answer: str) -> str:
+def respell(answer: str, rewrites: list[Rewrite] = REWRITES) -> str:
     """Apply every rewrite in turn."""
-    for pattern, replacement in REWRITES:
-        answer = re.sub(pattern, replacement, answer)
+    for pattern, replacement in rewrites:
+        answer = pattern.sub(replacement, answer)
     return answer
