@@ -30,7 +30,7 @@ MAX_BOXES = 20  # only so many of the last boxes are read
 
 # ---- Finding the answer ----
 
-TAGGED_ARITHMETIC = re.compile(r"<answer>([-+*/()0-9]+)</answer>")
+BARE_BLOCK = re.compile(r"<answer>([^<\s\\{]+)</answer>")  # with no tag, space or box inside
 OPENING_TAG = re.compile(r"<answer>(?!\s*$)", re.IGNORECASE)  # at the very end, it means to close
 DAMAGED_CLOSING_TAG = re.compile(r"</|<\W{0,3}answer|\[?[/\\]answer", re.IGNORECASE)
 
@@ -56,7 +56,7 @@ def find_answer(text: str) -> str:
     answer is "".
     """
     # The tiny model writes little else, and its rewards should cost next to nothing.
-    bare = TAGGED_ARITHMETIC.fullmatch(text)
+    bare = BARE_BLOCK.fullmatch(text)
     if bare:
         return bare[1]
 
