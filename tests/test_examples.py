@@ -1,8 +1,10 @@
 """The examples and experiment runners, cut short, and the code in the docs."""
 
+import inspect
 import json
 import os
 import re
+import textwrap
 from argparse import Namespace
 from dataclasses import replace
 
@@ -185,3 +187,8 @@ def test_the_docs_name_only_files_functions_and_tests_that_exist():
             if target.endswith(".py") and re.fullmatch(r"`\w+`", label):
                 source = (page.parent / target).read_text("utf-8")
                 assert re.search(rf"(def|class) {label.strip('`')}\b", source), (page.name, label)
+
+
+def test_the_readme_quotes_the_loss_as_it_stands():
+    (quoted,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    assert textwrap.indent(quoted, "    ") in inspect.getsource(spg.sandwich)
