@@ -495,9 +495,10 @@ def question_task(
 ) -> Task:
     """GSM8K and MATH differ only in their files, their reward and the `form` of an answer."""
     parse = parse_gsm8k if name == "gsm8k" else parse_question
+    published = parse_gsm8k if name == "gsm8k" else parsers.parse_published
     load = loader(
-        train=lambda: download_questions(train, "--train-data", "train/", parse),
-        test=lambda: download_questions(test, "--eval-data", "test/", parse),
+        train=lambda: download_questions(train, "--train-data", "train/", published),
+        test=lambda: download_questions(test, "--eval-data", "test/", published),
         parse=parse,
         key=question_key,
         paper=test,

@@ -16,6 +16,7 @@ from typing import Any
 import spg
 from examples import code_reward, sandbox
 from examples.code_reward import FORMAT_BONUS, is_humaneval, reward, tests_of
+from spg_support.files import reads
 from tasks import Problem, Splits, Task, download, loader, read_problems
 
 # ---- The prompt ----
@@ -44,6 +45,7 @@ def prompt(problem: Problem) -> str:
 # ---- Reading a row ----
 
 
+@reads("text", "test_list", "test_setup_code", "prompt", "test", "entry_point")
 def parse(row: dict[str, Any]) -> Problem:
     """Refuse a row that no answer could pass, and keep the others as they are."""
     check_fields(row)

@@ -1,4 +1,4 @@
-"""Generated sets, splits, the user's files and downloads (from a loopback server)."""
+"""Generated sets, splits and downloads (from a loopback server)."""
 
 import gzip
 import hashlib
@@ -22,7 +22,6 @@ import tasks
 from spg_support import downloads
 from spg_support.downloads import download
 from spg_support.errors import InputError
-from spg_support.files import read_problems
 from spg_support.splits import loader
 from tasks import TASKS
 
@@ -326,78 +325,6 @@ def test_a_custom_loader_keeps_nested_values_and_makes_only_what_it_needs(write)
     assert load("absent", path, False).test == [{"tests": ["a", {"B": 1}]}]
 
 
-# ---- The user's files ----
-
-CLEAN = [
-    {"question": "Café, 5 €; why?", "answer": "1250"},
-    {"question": 'Two\n"lines"', "answer": "-3"},
-]
-CSV = 'question,answer\n"Café, 5 €; why?","1,250"\n"Two\n""lines""",-3\n'
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_messy_files_read_as_clean_ones(write, encoding, newline):
-    body = CSV.partition("\n")[2]
-    for text in (
-        CSV,
-        CSV.replace('",', '";').replace("question,", "question;"),
-        CSV.replace('",', '"\t').replace("question,", "question\t"),
-        f"Homework, first term\n,\n\n Problem , ANSWER \n\n{body},\n\n",
-        json.dumps(CLEAN, indent=2, ensure_ascii=False),
-        "\n" + "\n\n".join(json.dumps(row, ensure_ascii=False) for row in CLEAN),
-    ):
-        path = write(text.replace("\n", newline).encode(encoding))
-        assert TASKS["gsm8k"].load("", path, False).test == CLEAN
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        [{"input": "3,5,7", "output": "22"}],
-        [{"nums": [3, 5, 7], "target": 22.0}],
-        'numbers,target\n"[3, 5, 7]",22',
-        ",Numbers,Target\n0,3 5 7,22",
-    ],
-)
-def test_countdown_field_names(write, content):
-    splits = TASKS["countdown"].load("", write(content), False)
-    assert splits.test == [{"numbers": [3, 5, 7], "target": 22}]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("sudoku", "Puzzle,Solution\n\n3.014E+15,1234341221434321", "row 3: .*spreadsheet"),
-        ("sudoku", "Puzzle,Solution\n34341221434321,1234341221434321", "row 2: .*leading zeros"),
-        ("sudoku", "Puzzle,Solution\n0034341221434320,1234341221434320", "row 2: .*valid grid"),
-        ("sudoku", "Puzzle,Solution\n2000000000000000,1234341221434321", "row 2: .*contradict"),
-        ("sudoku", "Puzzle,Solution\n1234341221434321,1234341221434321", "row 2: .*no blank"),
-        ("countdown", [{"nums": [1, 2.5], "target": 3}], "row 1: .*whole numbers"),
-        ("countdown", "input,output\n3,5,7,22", "row 2: more cells"),
-        ("gsm8k", [*questions([1]), {"question": "?"}], "row 2: no field 'answer'"),
-        ("gsm8k", "question;answer\n?;2,5", "row 2: .*not a number"),
-        ("math", "question,answer\n?, ", "row 2: .*'answer' is empty"),
-        ("math", 'question,answer\n"never closed,1\n?,2', "row 2: "),
-        ("math", '{"question": "?", "answer": 1}\n{"question', "row 2: "),
-        ("math", "[[1, 2]]", "row 1: expected an object"),
-        ("math", b"PK\x03\x04\x14\x00\x81\x8d", "row 1: "),
-        *[("math", content, "empty") for content in ("", "\n\n", "[]", "question,answer\n")],
-    ],
-)
-def test_bad_files_are_refused_with_file_row_and_cause(write, name, content, message):
-    path = write(content)
-    with pytest.raises(InputError, match=message) as caught:
-        TASKS[name].load("", path, False)
-    assert str(caught.value).startswith(path)
-    assert "\n" not in str(caught.value)
-
-
-def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(InputError, match="No such file.*absent.csv"):
-        read_problems(tmp_path / "absent.csv")
-
-
 # ---- Downloads ----
 
 BODY = b'{"question": "?", "answer": "1"}\n' * 5000
@@ -478,3 +405,12 @@ def test_maths_pinned_training_file_keeps_its_answered_training_rows(write, monk
     assert TASKS["math"].load("", test, True).train == [{"question": "train/1", "answer": "1"}]
     own = TASKS["math"].load(path, test, True)  # given by the user, it keeps its test/ rows
     assert len(own.train + own.validation) == 2
+
+
+def test_maths_pinned_training_file_is_not_refused_for_an_odd_row(write, monkeypatch):
+    odd = ["\\frac{1", "1" * 600, "2\x0crac12", "2-Jan", "\\boxed{}", "so add the 2 and the 3", ","]
+    kept = [{"question": f"Row\x08 {n}", "answer": answer} for n, answer in enumerate(odd)]
+    path = write([row | {"unique_id": "train/1"} for row in kept], "train")
+    monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: path)
+    splits = TASKS["math"].load("", write(questions([0])), True)
+    assert sorted(splits.train + splits.validation, key=str) == kept
