@@ -36,7 +36,7 @@ from spg_support.files import Parser, read_problems
 from spg_support.grids import BLANK, all_grids, as_grid, blank_cells, in_rows, seen_from, solutions
 from spg_support.parsers import parse_countdown, parse_gsm8k, parse_question, parse_sudoku
 from spg_support.spelling import ASKS_FOR_LIST, as_list
-from spg_support.splits import Source
+from spg_support.splits import eval_path, loader
 from spg_support.task import Loader, Problem, Problems, Splits, Task, Teacher, Teachers
 from spg_support.text import before_end
 
@@ -234,32 +234,10 @@ COUNTDOWN_TEST = (
 )
 
 
-def loader(
-    train: Source,
-    test: Source,
-    parse: Parser,
-    key: Callable[[Problem], Any] = repr,
-    share: Callable[[Any], int] = lambda key: 1,
-    paper: tuple[str, str] | None = None,
-) -> Loader:
-    """Make a task's `load`, as splits.py does. `paper` is the file for `--eval-data paper`."""
-    load_files = spg_support.splits.loader(train, test, parse, key, share)
-
-    def load(train_file: str, eval_file: str, is_training: bool) -> Splits:
-        return load_files(train_file, eval_path(eval_file, paper), is_training)
-
-    return load
-
-
-def eval_path(eval_file: str, paper: tuple[str, str] | None) -> str:
-    """The file that --eval-data means. `paper` is downloaded, unless a file has that name."""
-    if eval_file != "paper" or Path(eval_file).is_file():
-        return eval_file
-    if paper is None:
-        raise errors.InputError("--eval-data paper: this task has no test set from the paper")
-
-    url, sha256 = paper
-    return str(download(url, sha256, "--eval-data"))
+def downloader(file: tuple[str, str]) -> Callable[[], Path]:
+    """Put off a test set's download until `--eval-data paper` asks for it."""
+    url, sha256 = file
+    return lambda: download(url, sha256, "--eval-data")
 
 
 # ---- Countdown's data ----
@@ -276,7 +254,7 @@ def countdown_loader(largest: int, targets: range) -> Loader:
         distinct = {countdown_key(problem): problem for problem in drawn}
         return list(distinct.values())[:256]
 
-    return loader(train, test, parse_countdown, countdown_key, paper=COUNTDOWN_TEST)
+    return loader(train, test, parse_countdown, countdown_key, paper=downloader(COUNTDOWN_TEST))
 
 
 def countdown_key(problem: Problem) -> tuple[int, ...]:
@@ -328,7 +306,7 @@ def load_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
     """Split by grid, not by puzzle: there are only 288, and a model could learn them by heart."""
     grids = Random(0).sample(all_grids(), 288)
     if eval_file:
-        test = read_problems(eval_path(eval_file, SUDOKU_TEST), parse_sudoku)
+        test = read_problems(eval_path(eval_file, downloader(SUDOKU_TEST)), parse_sudoku)
     else:
         test = sudoku_problems(grids[:88], count=256, blanks=range(7, 10))
 
@@ -501,7 +479,7 @@ def question_task(
         test=lambda: download_questions(test, "--eval-data", "test/", published),
         parse=parse,
         key=question_key,
-        paper=test,
+        paper=downloader(test),
     )
     request = FORMAT.format(form % "the final answer")
 
@@ -609,6 +587,7 @@ TASKS["math500"] = TASKS["math"]
 # ---- Names that other programs import from here ----
 
 InputError = errors.InputError
+Source = spg_support.splits.Source
 rows = files.rows
 get = parsers.get
 END = spg_support.text.END

@@ -137,6 +137,8 @@ def load(train_file: str, eval_file: str, is_training: bool, benchmark: str = "m
     train_rows = []
     if is_training and train_file:
         train_rows = read_problems(train_file, parse)
+    if eval_file == "paper" and not Path(eval_file).is_file():  # Both benchmarks are the paper's.
+        eval_file = ""
     test_rows = read_problems(eval_file or fetch(benchmark, "--eval-data"), parse)
     if is_training and not train_file:
         train_rows = read_problems(fetch("mbpp", "--train-data"), parse)

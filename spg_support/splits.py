@@ -4,6 +4,7 @@ Two problems overlap when they have the same *key*: the same question, say, or t
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -23,17 +24,18 @@ def loader(
     parse: Parser,
     key: Callable[[Problem], Any] = repr,
     share: Callable[[Any], int] = lambda key: 1,
+    paper: Callable[[], Path] | None = None,
 ) -> Loader:
     """Make a task's `load` from its built-in sets, which the user's files replace.
 
     `parse` reads a row of such a file. `share(key)` is the most problems that validation may take
-    with one key, and 0 keeps that key for training.
+    with one key, and 0 keeps that key for training. `paper` fetches `--eval-data paper`.
     """
 
     def load(train_file: str, eval_file: str, is_training: bool) -> Splits:
         # The user's files come first, so that a bad one fails before any download.
         own_problems = read_problems(train_file, parse) if train_file and is_training else []
-        test_set = read_problems(eval_file, parse) if eval_file else test()
+        test_set = read_problems(eval_path(eval_file, paper), parse) if eval_file else test()
         if not is_training:
             return Splits(train=[], validation=[], test=test_set)
 
@@ -58,6 +60,15 @@ def loader(
         return Splits(training, validation, test_set, notes=notes)
 
     return load
+
+
+def eval_path(eval_file: str, paper: Callable[[], Path] | None) -> str | Path:
+    """The file that --eval-data means. `paper` is fetched, unless a file has that name."""
+    if eval_file != "paper" or Path(eval_file).is_file():
+        return eval_file
+    if paper is None:
+        raise InputError("--eval-data paper: this task has no test set from the paper")
+    return paper()
 
 
 def group_by(key: Callable[[Problem], Any], problems: Problems) -> Groups:
