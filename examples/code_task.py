@@ -11,6 +11,7 @@ import ast
 import sys
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import spg

@@ -126,6 +126,7 @@ def make_parser(tasks: dict[str, Task], kind: type[Settings]) -> Parser:
         usage="%(prog)s [flags]",
         description="Train with SPG. [Defaults] are for LLaDA, then tiny. --no-X turns --X off.",
         argument_default=argparse.SUPPRESS,
+        conflict_handler="resolve",  # A subclass may have a --no-X of its own.
     )
     parser.add_argument("--task", choices=tasks, help=f"[{next(iter(tasks))}]")
 
