@@ -565,8 +565,10 @@ TASKS = {
         tiny_load=countdown_loader(largest=9, targets=range(1, 31)),
         asking=questions.COUNTDOWN,
         tiny_defaults={
-            "warm_steps": 1000,
-            "rounds": 160,
+            "warm_steps": 3000,
+            "muon": True,
+            "rounds": 100,
+            "lr": 1e-3,
             "prompts": 16,
             "temperature": 1.3,
             "lr_half_life": 100,

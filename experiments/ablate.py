@@ -78,7 +78,7 @@ HABIT = (
 STARTS = {
     "one-clue": (replace(TASKS["sudoku"], figures=grid_figures), ""),
     "sudoku": (TASKS["sudoku"], HABIT),
-    "countdown": (TASKS["countdown"], ""),
+    "countdown": (TASKS["countdown"], "--no-muon --warm-steps 1000"),
     "blind": (replace(TASKS["sudoku"], demonstrate=blind_guess), f"{HABIT} --warm-steps 400"),
 }
 
@@ -158,7 +158,7 @@ STUDIES = {
     ),
     "countdown": Study(
         start="countdown",
-        flags="--updates 2 --rounds 30 --prompts 8",
+        flags="--no-muon --updates 2 --rounds 30 --prompts 8",
         seeds=ALL,
         block_lengths=(2, 4, 8),
     ),

@@ -18,7 +18,10 @@ def free_bytes(device: Any = LOCAL_RANK) -> int:
 
 def gpu_shortcoming(needed_gib: float = LLADA_NEEDS_GIB, device: Any = LOCAL_RANK) -> str | None:
     """Why a model cannot run on this GPU, in words that follow the model's name. None if it can."""
-    free = free_bytes(device) / GIB
+    try:
+        free = free_bytes(device) / GIB
+    except RuntimeError as error:  # Another program may fill the GPU, or have sole use of it.
+        return f"cannot start on this GPU ({str(error).splitlines()[0]})"
     if free < needed_gib:
         return f"needs over {needed_gib:.0f} GiB, but the GPU has {free:.1f} GiB free"
 

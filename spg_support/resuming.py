@@ -25,7 +25,11 @@ FIRST_DEFAULTS |= {"log_completions": 0}
 FIRST_TINY_DEFAULTS = FIRST_DEFAULTS | {"eval_every": 0, "save_every": 40, "rounds": 5}
 
 # The same for the tasks whose own `tiny_defaults` differ from that version's.
-FIRST_TINY_TASK_DEFAULTS = {"math": {"rounds": 1000}, "sudoku": {"rounds": 80}}
+FIRST_TINY_TASK_DEFAULTS = {
+    "math": {"rounds": 1000},
+    "sudoku": {"rounds": 80},
+    "countdown": {"rounds": 160},
+}
 
 
 def fixed_flags(s: Settings) -> dict[str, Any]:

@@ -50,6 +50,16 @@ def test_the_default_model_depends_on_the_machine(monkeypatch, gpu):
     assert not settings().tiny and settings("--tiny").tiny
 
 
+def test_a_gpu_on_which_cuda_cannot_start_leads_to_the_tiny_model(gpu, monkeypatch):
+    def busy(device):
+        raise RuntimeError("CUDA error: out of memory\nCompile with ...")
+
+    gpu(80)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", busy)
+    assert settings().tiny
+    assert launch.what_about_llada().endswith("(CUDA error: out of memory).")
+
+
 UNFIT = [(16, True, "needs over 19 GiB, but the GPU has 16.0"), (32, False, "needs bf16")]
 
 
