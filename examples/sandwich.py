@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from examples.plotting import save_plot
 from examples.toy import NEVER, Toy, exact_elbo, exact_eubo, gradient, log_likelihood, sequences
+from experiments import figures
 from spg_support.flags import Parser
 from tasks import InputError
 
@@ -89,6 +89,7 @@ class TwoOrders(Toy):
         self.length = 2
         self.vocabulary = 2
         self.mask_id = 2
+        self.eos_id = 3
         self.logit = nn.Parameter(torch.tensor(p, dtype=torch.float64).logit())
 
     def forward(self, ids: Tensor, is_real: Tensor | None = None, at: Any = ...) -> Tensor:
@@ -172,49 +173,10 @@ def show_how_typical(cases: list[tuple[Toy, Tensor]]) -> None:
 
 
 def draw(values: Tensor, paths: dict[str, Tensor], left: Any, *others: Any) -> None:
-    draw_gaps(left, values)
-    for axis, name in zip(others, paths):
-        draw_path(axis, name, paths[name])
-
-
-def draw_gaps(axis: Any, values: Tensor) -> None:
-    """Show how far each bound is from log pi."""
     gaps = values - values[:, LOG_PI, None]
-    elbo_gaps = gaps[:, ELBO]  # (cases,)
-    eubo_gaps = gaps[:, EUBO:]  # (cases, betas)
-
-    axis.plot(BETAS, eubo_gaps.T, color="C3", alpha=0.12, linewidth=0.8)
-    axis.plot(
-        BETAS, eubo_gaps.mean(0), color="C3", linewidth=2.5, label="EUBO: each model, and the mean"
-    )
-    axis.axhline(0, color="black", label="log π")
-    axis.axhline(elbo_gaps.mean(), color="C0", label="ELBO: the mean")
-    axis.axvline(L, color="grey", linestyle=":")
-
-    axis.set(
-        title=f"The EUBO is a sure bound from β = {L}",
-        xlabel="β",
-        ylabel="bound − log π (nats)",
-    )
-    axis.set_ylim(bottom=-2.5)  # room for the legend
-    axis.legend(fontsize=9, loc="lower right")
-
-
-def draw_path(axis: Any, name: str, path: Tensor) -> None:
-    """Show what becomes of all three figures while one bound is lowered."""
-    axis.plot(path[:, ELBO], label="ELBO", color="C0")
-    axis.plot(path[:, LOG_PI], label="log π", color="black")
-    axis.plot(path[:, EUBO], label="EUBO, β = 1.5", color="C3")
-
-    pi = path[:, LOG_PI].exp()
-    axis.set(
-        title=f"Lowering the {name}: π goes {pi[0]:.2f} → {pi[-1]:.2f}",
-        xlabel="gradient steps",
-        ylabel="nats",
-        ylim=(-3.5, -0.4),
-        xticks=range(0, len(path), 5),
-    )
-    axis.legend(fontsize=9, loc="lower right")
+    figures.bound_gaps(left, BETAS, gaps[:, ELBO], gaps[:, EUBO:], n=L)
+    for axis, (name, path) in zip(others, paths.items()):
+        figures.descent(axis, name, path[:, ELBO], path[:, LOG_PI], path[:, EUBO])
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -231,7 +193,7 @@ def main(argv: list[str] | None = None) -> None:
     show_how_typical(cases)
 
     try:
-        save_plot(flags.plot, panels=3, draw=partial(draw, values, paths))
+        figures.save_plot(flags.plot, panels=3, draw=partial(draw, values, paths))
     except InputError as error:
         sys.exit(f"error: {error}")
 

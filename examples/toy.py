@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import spg
-from examples import plotting
+from experiments import figures
 from spg_support.blocks import steps_per_block
 
 NEVER = -1e4  # a logit so low that its token is never chosen
@@ -234,4 +234,4 @@ def merge(model: Toy, reached: Tensor, path_chance: Tensor) -> tuple[Tensor, Ten
     return states, chance
 
 
-save_plot = plotting.save_plot  # It can be imported from here too.
+save_plot = figures.save_plot  # It can be imported from here too.

@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from experiments import ablate
-from experiments.plot import pyplot
+from experiments import ablate, figures
+from experiments.figures import Curve
 from spg_support.flags import Parser
 
 
@@ -42,8 +42,6 @@ PANELS = {
     "clue_accuracy": "Clues kept, %",
     "gap": "EUBO minus ELBO, per token",
 }
-
-Curve = dict[int, float]  # by round
 
 
 def curves_of(out: Path, line: Line, figure: str) -> list[Curve]:
@@ -75,40 +73,28 @@ def gap_curve(rows: list[dict[str, Any]]) -> Curve:
     return curve
 
 
-def mean_curve(curves: list[Curve]) -> Curve:
-    rounds = sorted({round for curve in curves for round in curve})
-    return {round: fmean(curve[round] for curve in curves if round in curve) for round in rounds}
-
-
-def draw_line(axis: Any, line: Line, curves: list[Curve], with_seeds: bool) -> None:
-    if not curves:
-        return
-    if with_seeds:
-        for curve in curves:
-            axis.plot(list(curve), list(curve.values()), color=line.colour, alpha=0.25, linewidth=1)
-    mean = mean_curve(curves)
-    style = {"color": line.colour, "linestyle": line.style, "linewidth": 2.5}
-    axis.plot(list(mean), list(mean.values()), label=line.label, **style)
+def draw_line(axis: Any, out: Path, line: Line, figure: str, with_seeds: bool) -> None:
+    style = {"color": line.colour, "linestyle": line.style, "label": line.label}
+    figures.mean_of_seeds(axis, curves_of(out, line, figure), with_seeds, **style)
 
 
 def draw_learning(out: Path) -> Any:
-    figure, axis = pyplot().subplots(figsize=(7.5, 4.4), layout="constrained")
+    figure, (axis,) = figures.new_figure(1, 1, size=(7.5, 4.4))
     for line in (SANDWICH, TUNED_ELBO, ELBO):
-        draw_line(axis, line, curves_of(out, line, "accuracy"), with_seeds=True)
-    axis.set(xlabel="round", ylabel="held-out Sudokus solved, %", ylim=(0, 101))
-    axis.set_title("Each thin line is a seed, and each thick one their mean", fontsize=11)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+        draw_line(axis, out, line, "accuracy", with_seeds=True)
+    axis.set(ylabel="held-out Sudokus solved, %", ylim=(0, 101))
+    axis.set_title("Each thin line is a seed, and each thick one their mean")
+    figures.legend_below(figure, columns=2)
     return figure
 
 
 def draw_explanation(out: Path) -> Any:
-    figure, axes = pyplot().subplots(1, len(PANELS), figsize=(12, 3.8), layout="constrained")
+    figure, axes = figures.new_figure(1, len(PANELS))
     for axis, (name, title) in zip(axes, PANELS.items()):
         for line in EXPLAINED:
-            draw_line(axis, line, curves_of(out, line, name), with_seeds=False)
-        axis.set(title=title, xlabel="round")
-    handles, labels = axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+            draw_line(axis, out, line, name, with_seeds=False)
+        axis.set_title(title)
+    figures.legend_below(figure, columns=len(EXPLAINED))
     return figure
 
 
@@ -117,11 +103,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default="runs/ablate", help="[%(default)s]")
     out = parser.parse_args(argv).out
 
-    pyplot()  # Without matplotlib, stop now and not after the runs.
+    figures.pyplot()  # Without matplotlib, stop now and not after the runs.
     ablate.main(["--out", str(out)])
-    for name, draw in [("learning.png", draw_learning), ("explained.png", draw_explanation)]:
-        draw(out).savefig(out / name, dpi=100)
-        print(f"Wrote {out / name}")
+    figures.save(draw_learning(out), out / "learning.png")
+    figures.save(draw_explanation(out), out / "explained.png")
 
 
 if __name__ == "__main__":

@@ -21,10 +21,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import spg
-from examples.plotting import save_plot
 from examples.toy import gradient, rank
 from experiments import lab_cases
 from experiments.baselines import METHODS, Advantage
+from experiments.figures import error_bars, save_plot
 from experiments.lab_cases import Case, Lab, make_case, sampler_chances
 from spg import Completion, Loss, LossValue, Update
 from spg_support.flags import Parser
@@ -251,23 +251,13 @@ def print_mask_variance(cases: list[Case]) -> None:
 def draw(results: dict[str, Tensor], *axes: Any) -> None:
     """Give each of `judge`'s figures a panel, with a row for each estimator. SPG's is the first."""
     titles = ["Cosine of the expected gradient", "Noise (lower is better)", "Cosine of one update"]
-    figures = torch.stack(list(results.values()), dim=1)  # (models, estimators, 3)
-    rows = range(len(results))
+    measured = torch.stack(list(results.values()), dim=1)  # (models, estimators, 3)
 
     for column, (axis, title) in enumerate(zip(axes, titles)):
-        values = figures[:, :, column]
-        axis.axvline(values[:, 0].mean(), color="grey", linewidth=1)
-        axis.errorbar(values.mean(0), rows, xerr=standard_error(values), fmt="o", markersize=4)
-
-        # Only the leftmost panel names the rows.
-        labels = [name if column == 0 else "" for name in results]
-        axis.set_yticks(rows, labels, fontsize=9)
-        axis.set(
-            title=title,
-            ylim=(len(rows) - 0.5, -0.5),  # from the top down
-            xlabel="mean and standard error; the line is SPG",
-        )
-        axis.grid(axis="y", alpha=0.3)
+        values = measured[:, :, column]
+        names = [name if column == 0 else "" for name in results]  # only on the leftmost panel
+        error_bars(axis, names, values.mean(0).tolist(), standard_error(values).tolist())
+        axis.set(title=title, xlabel="mean and standard error; the line is SPG")
 
 
 # ---- The command ----

@@ -9,9 +9,10 @@ import argparse
 import math
 import sys
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from experiments import figures
+from spg_support.flags import Parser
 from tasks import InputError, Problem, read_problems
 
 # The key in metrics.jsonl, and its panel's title.
@@ -25,22 +26,6 @@ PANELS = {
 }
 # A second figure that shares a panel, and is drawn dashed.
 COMPANIONS = {"elbo": "eubo", "reward": "correct"}
-STYLE: dict[Any, Any] = {
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-}
-
-
-def pyplot() -> Any:
-    """matplotlib is optional, so it is imported only when there is something to draw."""
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError:
-        sys.exit('error: plots need matplotlib: pip install ".[plot]"')
-    plt.rcParams.update(STYLE)
-    return plt
 
 
 def parse(row: dict[str, Any]) -> Problem:
@@ -64,52 +49,28 @@ def read_runs(folders: list[Path]) -> dict[str, list[Problem]]:
     return runs
 
 
-def running_means(values: list[float]) -> list[float]:
-    window = max(len(values) // 20, 1)
-    means = []
-    for end in range(1, len(values) + 1):
-        start = max(end - window, 0)
-        means.append(fmean(values[start:end]))
-    return means
-
-
-def draw_panel(axis: Any, name: str, runs: dict[str, list[Problem]]) -> None:
-    axis.set_title(PANELS[name], fontsize=11)
-    axis.set_xlabel("round")
-    for i, (label, rows) in enumerate(runs.items()):
-        logged = [row for row in rows if name in row]
-        rounds = [row["round"] for row in logged]
-        values = [row[name] for row in logged]
-
-        colour = f"C{i}"
-        marker = "o" if len(values) < 20 else None  # A lone point would not show as a line.
-        axis.plot(rounds, values, color=colour, alpha=0.25)
-        axis.plot(rounds, running_means(values), color=colour, label=label, marker=marker)
-
-        companion = COMPANIONS.get(name)
-        logged = [row for row in rows if companion in row]
-        if companion and logged:
-            means = running_means([row[companion] for row in logged])
-            axis.plot([row["round"] for row in logged], means, color=colour, linestyle="--")
+def curve_of(rows: list[Problem], name: str) -> figures.Curve:
+    return {row["round"]: row[name] for row in rows if name in row}
 
 
 def draw(runs: dict[str, list[Problem]], panels: list[str]) -> Any:
     """Returns a figure of these panels, three to a row, with a curve for each run."""
     columns = min(len(panels), 3)
-    rows = math.ceil(len(panels) / columns)
-    size = (4.4 * columns, 3.1 * rows)
-    figure, axes = pyplot().subplots(rows, columns, figsize=size, squeeze=False, layout="tight")
+    figure, axes = figures.new_figure(math.ceil(len(panels) / columns), columns)
 
-    for axis, name in zip(axes.flat, panels):
-        draw_panel(axis, name, runs)
-    axes.flat[0].legend()
+    for axis, name in zip(axes, panels):
+        axis.set_title(PANELS[name])
+        for i, (label, rows) in enumerate(runs.items()):
+            figures.noisy_curve(axis, curve_of(rows, name), f"C{i}", label)
+            if name in COMPANIONS:
+                companion = figures.smoothed(curve_of(rows, COMPANIONS[name]))
+                figures.plot(axis, companion, color=f"C{i}", linestyle="--")
+    axes[0].legend()
     return figure
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "runs", nargs="+", type=Path, metavar="RUN", help="a folder that holds metrics.jsonl"
     )
@@ -119,13 +80,12 @@ def main(argv: list[str] | None = None) -> None:
 
     try:
         runs = read_runs(flags.runs)
-        flags.out.parent.mkdir(parents=True, exist_ok=True)
-        figure = draw(runs, flags.panels)
-        figure.savefig(flags.out, dpi=100)
-    except (InputError, OSError, ValueError) as error:
+        figures.save(draw(runs, flags.panels), flags.out)
+    except InputError as error:
         sys.exit(f"error: {error}")
-    print(f"Wrote {flags.out}")
 
+
+pyplot = figures.pyplot  # It can be imported from here too.
 
 if __name__ == "__main__":
     main()

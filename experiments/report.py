@@ -16,7 +16,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from experiments.plot import pyplot
+from experiments import figures
+from spg_support.errors import InputError
+from spg_support.flags import Parser
 
 Seeds = dict[int, dict[str, Any]]  # of one variant: seed -> what `ablate.run` wrote
 Results = dict[str, Seeds]  # of one study, by variant
@@ -139,46 +141,27 @@ def print_samplers(results: Results) -> None:
 
 # ---- The plot ----
 
-COLOURS = [f"C{i}" for i in range(10)] + ["navy", "black"]
-
 
 def draw(studies: dict[str, Results], path: Path) -> None:
     """Give each study a column: its rewards in training above, and its test scores below."""
-    size = (4.2 * len(studies), 7)
-    figure, axes = pyplot().subplots(2, len(studies), figsize=size, squeeze=False, layout="tight")
+    figure, axes = figures.new_figure(2, len(studies), size=(5, 3.8))
 
     # A variant has the same colour in every study.
-    colours = {}
-    palette = cycle(COLOURS)
-    for results in reversed(studies.values()):
-        for variant in results:
-            if variant not in colours:
-                colours[variant] = next(palette)
+    variants = dict.fromkeys(variant for results in studies.values() for variant in results)
+    colours = dict(zip(variants, cycle(figures.pyplot().get_cmap("tab20").colors)))
 
-    for column, (name, results) in enumerate(studies.items()):
-        draw_rewards(axes[0, column], name, results, colours)
-        draw_scores(axes[1, column], results, colours)
-    figure.savefig(path, dpi=80)
+    for (name, results), above, below in zip(studies.items(), axes, axes[len(studies) :]):
+        for variant, seeds in results.items():
+            curves = [dict(enumerate(run["rewards"], start=1)) for run in seeds.values()]
+            smooth = [figures.smoothed(curve) for curve in curves]
+            figures.mean_of_seeds(above, smooth, color=colours[variant], linewidth=1.5)
+        above.set(title=name, ylabel="reward, mean of seeds")
 
-
-def draw_rewards(axis: Any, title: str, results: Results, colours: dict[str, str]) -> None:
-    for variant, seeds in results.items():
-        curves = [run["rewards"] for run in seeds.values()]
-        means = [fmean(rewards) for rewards in zip(*curves)]
-        rounds = range(1, len(means) + 1)
-        width = 2.5 if variant == "spg" else 1
-        axis.plot(rounds, means, color=colours[variant], linewidth=width)
-    axis.set(title=title, xlabel="round", ylabel="reward, mean of seeds")
-
-
-def draw_scores(axis: Any, results: Results, colours: dict[str, str]) -> None:
-    headline = headline_of(results)
-    for variant, seeds in results.items():
-        scores = scores_of(seeds, headline)
-        axis.barh(variant, fmean(scores), color=colours[variant], alpha=0.7)
-        axis.plot(scores, [variant] * len(scores), "k.")
-    axis.set(xlabel=f"test {headline.replace('_', ' ')} (dots are seeds)")
-    axis.invert_yaxis()
+        headline = headline_of(results)
+        scores = {variant: scores_of(seeds, headline) for variant, seeds in results.items()}
+        figures.bars_with_seeds(below, scores, colours)
+        below.set_xlabel(f"test {headline.replace('_', ' ')} (dots are seeds)")
+    figures.save(figure, path)
 
 
 # ---- The command ----
@@ -207,9 +190,7 @@ def read_studies(folder: Path) -> dict[str, Results]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, default="runs/ablate", help="[%(default)s]")
     folder = parser.parse_args(argv).folder
 
@@ -221,9 +202,10 @@ def main(argv: list[str] | None = None) -> None:
         print(f"## {name}\n")
         print_study(results, headline_of(results))
 
-    plot = folder / "results.png"
-    draw(studies, plot)
-    print(f"Wrote {plot}")
+    try:
+        draw(studies, folder / "results.png")
+    except InputError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

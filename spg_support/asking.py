@@ -34,7 +34,7 @@ def read_problem(task: Task, text: str) -> Problem:
 
 
 def answer(trainer: Trainer) -> dict[str, Any]:
-    """Show the answer to --ask. Returns it with the problem and, if there is one, the verdict."""
+    """Show the answer to --ask. Returns it with the problem, its steps, and any verdict."""
     task = trainer.task
     problem = read_problem(task, trainer.settings.ask)
     if not trainer.fits(problem):
@@ -51,7 +51,12 @@ def answer(trainer: Trainer) -> dict[str, Any]:
     if task.asking and task.asking.can_check:
         is_correct = bool(task.is_correct(problem, denoising.text))
         say("That is correct." if is_correct else "That is wrong.")
-    return {"problem": problem, "completion": denoising.text, "correct": is_correct}
+    return {
+        "problem": problem,
+        "completion": denoising.text,
+        "correct": is_correct,
+        "steps": denoising.steps,
+    }
 
 
 def how_to_ask(task: Task, s: Settings, data: Splits) -> str:

@@ -15,7 +15,8 @@ from transformers import BertConfig, BertForMaskedLM
 
 import spg
 from examples import custom_task, masked_lm
-from experiments import ablate, plot, report, speed
+from experiments import ablate, animate, curves, figures, plot, report, speed
+from tasks import TASKS
 
 
 def test_the_custom_task_runs_unchanged_on_both_models(llada, tmp_path):
@@ -192,3 +193,39 @@ def test_the_docs_name_only_files_functions_and_tests_that_exist():
 def test_the_readme_quotes_the_loss_as_it_stands():
     (quoted,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     assert textwrap.indent(quoted, "    ") in inspect.getsource(spg.sandwich)
+
+
+def test_the_curves_begin_at_the_warm_start_and_average_the_seeds(tmp_path):
+    pytest.importorskip("matplotlib")
+    for seed, (start, end) in enumerate([(0.1, 0.8), (0.3, 1.0)]):
+        rows = [{"round": 1, "elbo": None}, {"round": 2, "elbo": -3, "eubo": -1 + seed}]
+        rows[1]["validation_accuracy"] = end
+        spg.write(
+            tmp_path / f"laptop-spg-{seed}-0.002-test.json", [{"seed": seed, "metrics": rows}]
+        )
+        spg.write(
+            tmp_path / f"laptop-start-{seed}-0-validation.json", [{"score": {"accuracy": start}}]
+        )
+
+    mean = curves.draw_learning(tmp_path).axes[0].lines[2]
+    assert mean.get_xydata().tolist() == [[0, 20], [2, 90]]
+    assert curves.curves_of(tmp_path, curves.SANDWICH, "gap") == [{2: 2}, {2: 3}]
+
+
+def test_the_animation_shows_the_runs_own_answers(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    spg.fit(TASKS["sudoku"], tiny=True, warm_steps=80, rounds=1, eval_limit=1, out=tmp_path)
+    shown = {}
+    draw = figures.sudoku
+
+    def note(axis, title, tiles):
+        shown[title.split()[0]] = "".join(tile.digit for tile in tiles)
+        draw(axis, title, tiles)
+
+    monkeypatch.setattr(figures, "sudoku", note)
+    animate.main([str(tmp_path)])
+    for when, name in [("Before", "generations_before.jsonl"), ("After", "generations.jsonl")]:
+        assert shown[when] in lines(tmp_path / name)[0]["completion"] and len(shown[when]) == 16
+    assert (tmp_path / "denoising.gif").read_bytes().startswith(b"GIF")
+    with pytest.raises(SystemExit, match="^error: .*nowhere"):
+        animate.main([str(tmp_path / "nowhere")])
