@@ -99,8 +99,8 @@ def block_masks(
         a b c d  e # g h    # j # #             # # # #  # # #
         masked lightly      some or all masked  all masked
 
-    Two things differ from the sampler. Earlier blocks get a few holes, as a regulariser. And the
-    bounds will score the later blocks too, since the same forward pass predicts them for free.
+    The imitation is loose. The holes fall at random, and earlier blocks get a few, as a
+    regulariser. The bounds will score the later blocks too, since one forward pass predicts all.
 
     Departure: we choose each block equally often. The authors' code favours the early ones.
     """
@@ -164,13 +164,13 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
         EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ]
 
-    The ELBO is a mean of logs, and this is the log of a mean. Each copy's share of a token's
-    gradient is now in proportion to w p^beta. So the gradient goes mostly to the copies in which
-    the model already finds the token likely, the more so the larger the setting beta is. Those are
-    the copies through which it writes that token, and so the ones to push down.
+    The ELBO is a mean of logs, and this is the log of a mean. In the ELBO's gradient, a copy counts
+    the same however likely the token is there. Here it counts in proportion to w p^beta. So we push
+    hardest in the contexts where the model is likeliest to write the token, and the more so the
+    larger the setting beta is.
 
-    The true ceiling is this value plus a term that does not depend on the weights (Theorem 1, for
-    beta >= 1). That term has no gradient, so we drop it. What is left may lie below log pi.
+    For beta >= 1, Theorem 1 says that log pi <= EUBO + a constant. We leave the constant out, since
+    it has no gradient. So the value that we return may lie below log pi.
     """
     m = len(logp)
     is_scored = is_masked & is_valid
@@ -211,13 +211,13 @@ def group_advantages(rewards: Tensor) -> Tensor:
 def sandwich(
     lower: Tensor, upper: Tensor, advantages: Tensor, lengths: Tensor, omega: float
 ) -> Tensor:
-    """Eq. 4, with the lower bound for log pi where A >= 0, and the upper where A < 0 (Eq. 5).
+    """Eq. 4, with a bound in place of log pi. Each tensor has one entry per completion, (N,).
 
-    The idea is that A * bound <= A * log pi for either sign of A. With exact bounds, the result is
-    then a floor under Eq. 4, and safe to raise. Each tensor has one entry per completion, (N,).
+    Take the lower bound where A >= 0, and the upper where A < 0. Then A * bound <= A * log pi for
+    either sign of A, so the result is a floor under Eq. 4, and safe to raise (Eq. 5).
     """
-    # Our few copies give only a rough EUBO, which is too low on average. So a bad completion gets
-    # a mixture with the ELBO (Eq. 8), whose gradient can be less noisy (Proposition 1).
+    # That is the case omega = 1. But few copies give the EUBO a noisy gradient, and mixing in some
+    # ELBO can steady it (Eq. 8, Proposition 1), at the price of a less sure ceiling.
     mixture = omega * upper + (1 - omega) * lower
     bound = torch.where(advantages >= 0, lower, mixture)
 
@@ -317,8 +317,9 @@ def masked_logp(
             copies.append(hide(completion.tokens, mask, model.mask_id))
             masks.append(mask)
 
-    # A completion that ended early is filled out to L with masks, as the sampler saw it. Unlike the
-    # padding before a short prompt, the model does read those: they are real, but not valid.
+    # Masks fill a short completion out to L, since the sampler too works on all L positions. The
+    # model reads them (is_real), but we never score them (not is_valid). The padding before a short
+    # prompt is neither read nor scored.
     ids, is_real = pad(model, prompts, copies, L)  # (N * m, T)
     is_masked = pad_right(masks, L, filler=True, device=ids.device).view(-1, m, L)  # (N, m, L)
     truth = pad_right([c.tokens for c in batch], L, filler=-1, device=ids.device)  # (N, L)
@@ -443,7 +444,7 @@ def fill_block(
     unfilled = columns.repeat(len(ids), 1)  # (N, k)
 
     for step, count in enumerate(counts):
-        # Predict the unfilled columns. As an index, (rows, unfilled) picks each row's own.
+        # Predict. `rows` broadcasts against `unfilled`, so row i gets its columns unfilled[i].
         logits = model(ids, is_real, (rows, unfilled))  # (N, k, V)
 
         # Draw a guess for each.
