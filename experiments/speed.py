@@ -388,8 +388,18 @@ def in_new_process(*arguments: Any) -> dict[str, Cost]:
 
 # ---- Reporting ----
 
-COLUMNS = ["Case", "Part", "Seconds: baseline, ours", "Ratio", "TFLOPs", "Ratio", "At 8B", "Ratio"]
-COLUMNS += ["Peak MiB"]
+COLUMNS = [
+    "Case",
+    "Part",
+    "Baseline, s",
+    "Ours, s",
+    "Times faster",
+    "Times fewer FLOPs",
+    "The same at 8B",
+    "Our TFLOPs at 8B",
+    "Baseline, peak MiB",
+    "Ours, peak MiB",
+]
 
 
 def compare(flags: argparse.Namespace) -> None:
@@ -416,10 +426,14 @@ def print_row(name: str, part: str, theirs: Cost, ours: Cost, flags: argparse.Na
     cells = [
         name,
         part,
-        versus((theirs.seconds, ours.seconds), unit=1, digits=1),
-        versus((theirs.flops, ours.flops), unit=1e12, digits=3),
-        versus((theirs.flops_at_8b, ours.flops_at_8b), unit=1e12, digits=0),
-        f"{theirs.peak_mib:.0f}, {ours.peak_mib:.0f}",
+        f"{theirs.seconds:.1f}",
+        f"{ours.seconds:.1f}",
+        f"{theirs.seconds / ours.seconds:.2f}",
+        f"{theirs.flops / ours.flops:.2f}",
+        f"{theirs.flops_at_8b / ours.flops_at_8b:.2f}",
+        f"{ours.flops_at_8b / 1e12:.0f}",
+        f"{theirs.peak_mib:.0f}",
+        f"{ours.peak_mib:.0f}",
     ]
     row = f"| {' | '.join(cells)} |"
     if flags.device == "cuda":
@@ -429,6 +443,7 @@ def print_row(name: str, part: str, theirs: Cost, ours: Cost, flags: argparse.Na
 
 
 def versus(pair: tuple, unit: float, digits: int) -> str:
+    """Two figures and their ratio, as table cells. It is here for programs that import it."""
     theirs, ours = pair
     return f"{theirs / unit:.{digits}f}, {ours / unit:.{digits}f} | {theirs / ours:.2f}"
 

@@ -1,4 +1,4 @@
-"""Whether two plain answers say the same. docs/tasks.md has examples of each kind, and limits."""
+"""Whether two plain answers say the same. docs/grading.md has examples, and the limits."""
 
 import math
 import re

@@ -190,6 +190,15 @@ def test_the_docs_name_only_files_functions_and_tests_that_exist():
                 assert re.search(rf"(def|class) {label.strip('`')}\b", source), (page.name, label)
 
 
+def test_the_docs_link_only_to_headings_that_exist():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w/.]*)#([^)]+)\)", page.read_text("utf-8")):
+            text = (page.parent / target if target else page).read_text("utf-8")
+            headings = re.findall(r"^#+ (.*)", text, re.M)
+            anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in anchors, (page.name, target, anchor)
+
+
 def test_the_readme_quotes_the_loss_as_it_stands():
     (quoted,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     assert textwrap.indent(quoted, "    ") in inspect.getsource(spg.sandwich)
