@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -18,6 +17,7 @@ from spg_support.lora import add_lora, check_adapter, load_adapter
 from spg_support.settings import check_settings
 from spg_support.task import Splits, Task
 from spg_support.text import Tokenizer
+from spg_support.threads import tiny_threads
 from spg_support.tiny import TinyTokenizer, tiny_model
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def launched(s: Settings, task: Task, has_model: bool) -> Iterator[None]:
         s.model = DEFAULT_MODEL
 
     device = device_for(s)
-    with ranks.joined(device), threads_for(s):
+    with ranks.joined(device), tiny_threads() if s.tiny else nullcontext():
         check_device(s, device, has_model)
         if not s.out:
             s.out = folder.new_name(task.name)
@@ -56,25 +56,6 @@ def check_starting_point(s: Settings, has_model: bool) -> None:
         stored.check_source(s, has_model)
     elif s.adapter:
         check_adapter(s.adapter)
-
-
-@contextmanager
-def threads_for(s: Settings) -> Iterator[None]:
-    """Run the tiny model on one thread, unless OMP_NUM_THREADS asks for another number.
-
-    Its tensors are too small to gain much from more. And on a busy machine, threads that wait for
-    each other after every small operation make it many times slower.
-    """
-    if not s.tiny or os.environ.get("OMP_NUM_THREADS"):
-        yield
-        return
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def check_device(s: Settings, device: str, has_model: bool) -> None:
