@@ -48,7 +48,7 @@ def animate(run: Path, out: Path) -> None:
     problem = read_problems(run / "generations.jsonl")[0]["problem"]
     after = spg.fit(TASKS["sudoku"], from_run=run, ask=problem["puzzle"])["steps"]
 
-    figure, (left, middle, right) = figures.new_figure(1, 3, size=(2.4, 2.8))
+    figure, (left, middle, right) = figures.new_figure(1, 3, size=(2.4, 3.1))
     clues = [Tile(clue.replace(BLANK, ""), "given") for clue in problem["puzzle"]]
     figures.sudoku(left, "A held-out\npuzzle", clues)
 
