@@ -33,6 +33,8 @@ def gpu(monkeypatch):
         monkeypatch.setattr(launch, "load_llada", lambda name, *_: loading.load_llada(name))
         # With CUDA available, the optimiser asks whether a CUDA graph is being captured.
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        if hasattr(torch, "accelerator"):  # Newer versions of torch ask through this instead.
+            monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
 
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     yield plug_in
