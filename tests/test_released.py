@@ -1,4 +1,4 @@
-"""What commit 4bb77ea offered and stored must keep working. released/record.py recorded it."""
+"""What each release offered and stored must keep working. released/record.py recorded it."""
 
 import dataclasses
 import importlib
@@ -23,13 +23,25 @@ from spg_support.answers import find_digits
 from tasks import TASKS
 
 RELEASED = Path(__file__).with_name("released")
-INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+INTERFACES = {
+    release: json.loads((RELEASED / release / "interface.json").read_text())
+    for release in ("4bb77ea", "f7b946b")
+}
+FIRST = INTERFACES["4bb77ea"]
+
+# The fields that f7b946b added to Settings and Task could never be given by position.
+BY_NAME_ONLY = INTERFACES["f7b946b"]["settings"].keys() - FIRST["settings"].keys() | {"asking"}
 
 
-@pytest.mark.parametrize("module", INTERFACE["names"])
-def test_every_name_is_there_and_takes_the_same_arguments(module):
-    for name, arguments in INTERFACE["names"][module].items():
-        value = reduce(getattr, name.split("."), importlib.import_module(module))
+def each(part):
+    return [(release, key) for release in INTERFACES for key in INTERFACES[release][part]]
+
+
+@pytest.mark.parametrize("release, module", each("names"))
+def test_every_name_is_there_and_takes_the_same_arguments(release, module):
+    imported = importlib.import_module(module)
+    for name, arguments in INTERFACES[release]["names"][module].items():
+        value = reduce(getattr, name.split("."), imported)
         if arguments is None:
             continue
         then = arguments.split()
@@ -38,45 +50,47 @@ def test_every_name_is_there_and_takes_the_same_arguments(module):
         for p in now:
             if p.default is p.empty:
                 assert p.name in then, f"{name} now demands {p.name}"
-            if p.kind is p.KEYWORD_ONLY:
+            if p.kind is p.KEYWORD_ONLY and p.name not in BY_NAME_ONLY:
                 assert f"{p.name}=" not in then, f"{name} refuses {p.name} by position"
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-@pytest.mark.parametrize("command", INTERFACE["flags"])
-def test_every_command_has_its_flags(command, monkeypatch, capsys):
+@pytest.mark.parametrize("release, command", each("flags"))
+def test_every_command_has_its_flags(release, command, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [command, "--help"])
     with pytest.raises(SystemExit):
         runpy.run_module(command, run_name="__main__", alter_sys=True)
     listed = re.findall(r"--[a-z-]+", capsys.readouterr().out)
-    assert set(INTERFACE["flags"][command]) <= set(listed)
+    assert set(INTERFACES[release]["flags"][command]) <= set(listed)
 
 
-def test_each_setting_keeps_its_group_and_those_that_are_fixed_keep_their_default():
+@pytest.mark.parametrize("release", INTERFACES)
+def test_each_setting_keeps_its_group_and_those_that_are_fixed_keep_their_default(release):
     now = {f.name: f for f in dataclasses.fields(spg.Settings)}
-    for name, (group, default) in INTERFACE["settings"].items():
+    for name, (group, default) in INTERFACES[release]["settings"].items():
         assert now[name].metadata["group"] == group
         assert now[name].default == default or group in ("run", "memory")
 
 
-@pytest.mark.parametrize("label", INTERFACE["splits"])
-def test_the_generated_splits_are_the_same(label):
+@pytest.mark.parametrize("release, label", each("splits"))
+def test_the_generated_splits_are_the_same(release, label):
     task = TASKS[label.split()[-1]]
     data = (task.for_tiny() if "tiny" in label else task).load("", "", True)
-    assert spg.checksum(data.train, data.validation, data.test) == INTERFACE["splits"][label]
+    wanted = INTERFACES[release]["splits"][label]
+    assert spg.checksum(data.train, data.validation, data.test) == wanted
 
 
 # ---- Stored runs ----
 
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
+@pytest.fixture(params=INTERFACES)
+def stored(request, tmp_path, monkeypatch):
     """Work in a folder that holds the release's runs, and the model that they were trained from."""
-    with tarfile.open(RELEASED / "runs.tar.xz") as archive:
+    with tarfile.open(RELEASED / request.param / "runs.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # They were made on a CPU.
-    return tmp_path
+    return request.param
 
 
 def own_model(settings=None):
@@ -126,10 +140,23 @@ def assert_went_on_as_it_would_have(name, rounds):
 
 
 @pytest.mark.parametrize(
+    "stored, start, rounds",
+    [
+        ("4bb77ea", tiny_with_the_released_reward, 44),
+        ("4bb77ea", spg.main, 42),  # From round 43 on it gets today's reward.
+        ("f7b946b", spg.main, 4),  # This one has Muon's state.
+    ],
+    indirect=["stored"],
+)
+def test_a_stopped_tiny_run_resumes(stored, monkeypatch, start, rounds):
+    monkeypatch.setattr(sys, "argv", ["spg.py", "--task", "sudoku", "--out", "tiny", "--resume"])
+    start()
+    assert_went_on_as_it_would_have("tiny", rounds)
+
+
+@pytest.mark.parametrize(
     "name, start, flags, rounds",
     [
-        ("tiny", tiny_with_the_released_reward, "--task sudoku", 44),
-        ("tiny", spg.main, "--task sudoku", 42),  # From round 43 on it gets today's reward.
         ("lora", lambda: spg.train(LETTERS), "--model llada --seed 3", 4),
         ("own-model", own_model, "", 4),
         ("own-model", lambda: own_model(own_settings()), "", 4),
@@ -146,13 +173,13 @@ def own_settings():
     return spg.Settings(**LETTERS.defaults, out="own-model", resume=True)
 
 
-@pytest.mark.parametrize("command", INTERFACE["defaults"])
-def test_a_checkpoint_of_the_release_gets_the_defaults_of_the_release(command, tmp_path):
+@pytest.mark.parametrize("command", FIRST["defaults"])
+def test_a_checkpoint_of_the_first_release_gets_its_defaults(command, tmp_path):
     """It holds neither the "run" nor the "memory" settings, and none that came later."""
-    settings = {name: default for name, (_, default) in INTERFACE["settings"].items()}
-    settings |= INTERFACE["defaults"][command]
+    settings = {name: default for name, (_, default) in FIRST["settings"].items()}
+    settings |= FIRST["defaults"][command]
     fixed = {"--task": TASKS[command.split()[1]].name}
-    for name, (group, _) in INTERFACE["settings"].items():
+    for name, (group, _) in FIRST["settings"].items():
         if group not in ("run", "memory"):
             fixed["--" + name.replace("_", "-")] = settings[name]
     header = {"format_version": "1", "state": json.dumps({"fixed": fixed})}
@@ -184,8 +211,8 @@ def test_a_stored_run_can_be_asked_and_tested(stored, name, task, ask):
     asked = spg.fit(task, from_run=name, ask=ask)
     spg.fit(task, from_run=name, eval_only=True, eval_limit=1, out="test")
     assert asked["completion"] == lines("test/generations.jsonl")[0]["completion"]
-    if name == "tiny":  # The warm start alone gets this one wrong.
+    if (stored, name) == ("4bb77ea", "tiny"):  # The warm start alone gets this one wrong.
         assert asked["correct"]
-    else:
+    if name == "lora":
         ours, theirs = (load_file(f"{f}/adapter/adapter_model.safetensors") for f in ("test", name))
         assert ours.keys() == theirs.keys() and all(ours[k].equal(theirs[k]) for k in ours)
