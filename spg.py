@@ -16,44 +16,41 @@ ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sa
 
     1. The maskers     which tokens of x to hide
     2. The bounds      the ELBO and the EUBO, from the model's guesses at those tokens
-    3. The loss        advantages, and the sandwich
-    4. The sampler     how the model writes
-    5. Algorithm 1     sample, reward, update
-    6. A whole run     the warm start, the settings, `fit` and `train`
+    3. The model       what we ask of one, and how we get those guesses from it
+    4. The loss        advantages, and the sandwich
+    5. The sampler     how the model writes
+    6. Algorithm 1     the settings, the loop (sample, reward, update), and a warm start
+    7. Small helpers   padding, batches, text, several GPUs, figures for the log. You may skip it
+    8. The command     `python spg.py --task sudoku`
 
-The same code trains LLaDA, a pretrained model of 8B weights, or a tiny model on a CPU. The rewards
-are in tasks.py. spg_support/ has what any training script needs: the network, files, flags, GPUs.
+Parts 1 to 7 need no other file: bring a model and a reward, and `Trainer` trains it. The command
+adds the four tasks of tasks.py, and from spg_support/ the flags, the checkpoints and two models.
+These are LLaDA, which is pretrained and has 8B weights, and a tiny model that trains on a CPU.
 
 Equation numbers are those of Wang et al., arXiv 2510.09541v3. A note that begins with "Departure"
 says where we differ from that paper or its authors' code. Skip those on a first reading.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterator
+import os
+import re
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
-from os import PathLike
+from functools import lru_cache, partial
+from importlib.util import find_spec
 from random import Random
+from statistics import fmean
+from types import ModuleType, SimpleNamespace
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-import spg_support
-from spg_support import asking, console, failures, flags, launch, preflight, ranks, seeding, stored
-from spg_support.batches import cut_to_fit, micro_batches, pad, pad_right
-from spg_support.blocks import steps_per_block, with_block_cache
-from spg_support.dice import Dice, pick
-from spg_support.evaluation import answer_and_score
-from spg_support.metrics import Figures, RoundTally, UpdateTally, mean_figure
-from spg_support.optimizers import make_optimizer
-from spg_support.run import OnRound, Run
-from spg_support.settings import flag, with_zeros_filled
-from spg_support.text import Tokenizer, decode_completion, encode_prompt, prompt_fits, valid_tokens
-from tasks import TASKS, Problem, Task
+from tqdm import tqdm
 
 # ---- 1. The maskers ----
 # Both bounds ask how well the model restores a masked copy of x. Which tokens should we mask?
@@ -192,91 +189,12 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     return mean_where(log_mean, has_estimate) / beta
 
 
-# ---- 3. The loss ----
-# We sample a group of g completions x_j of one prompt, and want to raise
-#
-#     sum_j A_j log pi(x_j)                                                               (Eq. 4)
-#
-# where the advantage A_j is positive for a good completion and negative for a bad one.
-
-
-def group_advantages(rewards: Tensor) -> Tensor:
-    """A = the reward, less the mean reward of its group. (prompts, g) -> (prompts, g)."""
-    # Subtracting the group's first reward changes nothing in exact arithmetic. With floats, it
-    # makes sure that equal rewards get advantages of exactly 0.
-    shifted = rewards - rewards[:, :1]
-    return shifted - shifted.mean(dim=-1, keepdim=True)
-
-
-def sandwich(
-    lower: Tensor, upper: Tensor, advantages: Tensor, lengths: Tensor, omega: float
-) -> Tensor:
-    """Eq. 4, with a bound in place of log pi. Each tensor has one entry per completion, (N,).
-
-    Take the lower bound where A >= 0, and the upper where A < 0. Then A * bound <= A * log pi for
-    either sign of A, so the result is a floor under Eq. 4, and safe to raise (Eq. 5).
-    """
-    # That is the case omega = 1. But few copies give the EUBO a noisy gradient, and mixing in some
-    # ELBO can steady it (Eq. 8, Proposition 1), at the price of a less sure ceiling.
-    mixture = omega * upper + (1 - omega) * lower
-    bound = torch.where(advantages >= 0, lower, mixture)
-
-    # The bounds are per token. Times the length, they stand for whole completions.
-    return (lengths * advantages * bound).sum()
-
-
-@dataclass
-class Completion:
-    """A completion to learn from."""
-
-    prompt: list[int]
-    tokens: list[int]  # only the valid ones
-    advantage: float
-    index: int  # its place among all the completions that were sampled with it
-
-
-@dataclass
-class Update:
-    """One optimiser step. Its batch may not fit in memory, so a loss sees one part at a time."""
-
-    settings: Settings  # part 6 lists them all
-    round: int  # A round samples one batch and makes several updates on it. The warm start is 0
-    number: int  # which of the round's updates this is, from 0
-    total_tokens: int  # the valid tokens of the whole batch
-    total_completions: int  # for losses that average over completions instead
-
-
-def spg_loss(
-    model: Model, batch: list[Completion], update: Update, masker: Masker = block_masks
-) -> LossValue:
-    """SPG's loss. It has no critic, importance ratio, clipping or KL term."""
-    s = update.settings
-
-    # A completion with A = 0 gives no gradient, so we spare it the forward pass.
-    batch = [completion for completion in batch if completion.advantage != 0]
-    if not batch:
-        return torch.zeros(()), {}
-
-    # Score m masked copies of each completion, as shown below, and estimate both bounds.
-    logp, is_masked, is_valid = masked_logp(model, batch, update, masker)
-    lower = elbo(logp, is_masked, is_valid)
-    upper = eubo(logp, is_masked, is_valid, s.beta)
-
-    advantages = logp.new_tensor([completion.advantage for completion in batch])
-    lengths = is_valid.sum(dim=-1)
-    objective = sandwich(lower, upper, advantages, lengths, s.omega)
-
-    # We divide by the tokens of the whole batch, so the gradient is the same however the batch is
-    # cut into parts. Departure: the authors' code divides each part by its own tokens.
-    loss = -objective / update.total_tokens
-    return loss, {"elbo": lower, "eubo": upper}
-
-
-# It remains to get logp. For that we need a model, and this is all that we ask of one.
+# ---- 3. The model ----
+# The bounds need logp. To get it we hide tokens, and ask the model what they were.
 
 
 class Model(Protocol):
-    """A masked diffusion model. It is a torch module, such as spg_support/llada.py's Network."""
+    """A masked diffusion model. It is a torch module, and this is all that we ask of it."""
 
     mask_id: int
     eos_id: int
@@ -295,6 +213,27 @@ class Model(Protocol):
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
 
 
+@dataclass
+class Completion:
+    """A completion to learn from."""
+
+    prompt: list[int]
+    tokens: list[int]  # only the valid ones
+    advantage: float
+    index: int  # its place among all the completions that were sampled with it
+
+
+@dataclass
+class Update:
+    """One optimiser step. Its batch may not fit in memory, so a loss sees one part at a time."""
+
+    settings: "Settings"  # part 6 lists them all
+    round: int  # A round samples one batch and makes several updates on it. The warm start is 0
+    number: int  # which of the round's updates this is, from 0
+    total_tokens: int  # the valid tokens of the whole batch
+    total_completions: int  # for losses that average over completions instead
+
+
 def masked_logp(
     model: Model, batch: list[Completion], update: Update, masker: Masker
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -309,7 +248,8 @@ def masked_logp(
     masks = []
     for completion in batch:
         # Each update draws fresh masks. Departure: the authors' code reuses them.
-        rng = seeding.for_masks(s.seed, update.round, update.number, completion.index)
+        # Every draw is seeded by its place in the run, so a run repeats however it is batched.
+        rng = Random(f"masks {s.seed} {update.round} {update.number} {completion.index}")
         for mask in masker(rng, len(completion.tokens), m, s.block_length, s.light_masking):
             # The prompt gets a few holes too, but it is never scored.
             prompt_mask = mask_lightly(rng, len(completion.prompt), s.light_masking)
@@ -347,14 +287,75 @@ def hide(tokens: list[int], is_masked: list[bool], mask_id: int) -> list[int]:
     return [mask_id if masked else token for token, masked in zip(tokens, is_masked)]
 
 
-# Any function like `spg_loss` can be trained with. It returns its part of the update's loss, and
-# statistics to log, each of shape (N,).
+# ---- 4. The loss ----
+# We sample a group of g completions x_j of one prompt, and want to raise
+#
+#     sum_j A_j log pi(x_j)                                                               (Eq. 4)
+#
+# where the advantage A_j is positive for a good completion and negative for a bad one.
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    """A = the reward, less the mean reward of its group. (prompts, g) -> (prompts, g)."""
+    # Subtracting the group's first reward changes nothing in exact arithmetic. With floats, it
+    # makes sure that equal rewards get advantages of exactly 0.
+    shifted = rewards - rewards[:, :1]
+    return shifted - shifted.mean(dim=-1, keepdim=True)
+
+
+def sandwich(
+    lower: Tensor, upper: Tensor, advantages: Tensor, lengths: Tensor, omega: float
+) -> Tensor:
+    """Eq. 4, with a bound in place of log pi. Each tensor has one entry per completion, (N,).
+
+    Take the lower bound where A >= 0, and the upper where A < 0. Then A * bound <= A * log pi for
+    either sign of A, so the result is a floor under Eq. 4, and safe to raise (Eq. 5).
+    """
+    # That is the case omega = 1. But few copies give the EUBO a noisy gradient, and mixing in some
+    # ELBO can steady it (Eq. 8, Proposition 1), at the price of a less sure ceiling.
+    mixture = omega * upper + (1 - omega) * lower
+    bound = torch.where(advantages >= 0, lower, mixture)
+
+    # The bounds are per token. Times the length, they stand for whole completions.
+    return (lengths * advantages * bound).sum()
+
+
+# A loss returns its part of the update's loss, and statistics to log, each of shape (N,).
 LossValue = tuple[Tensor, dict[str, Tensor]]
+
+
+def spg_loss(
+    model: Model, batch: list[Completion], update: Update, masker: Masker = block_masks
+) -> LossValue:
+    """SPG's loss. It has no critic, importance ratio, clipping or KL term."""
+    s = update.settings
+
+    # A completion with A = 0 gives no gradient, so we spare it the forward pass.
+    batch = [completion for completion in batch if completion.advantage != 0]
+    if not batch:
+        return torch.zeros(()), {}
+
+    # Score m masked copies of each completion, and estimate both bounds.
+    logp, is_masked, is_valid = masked_logp(model, batch, update, masker)
+    lower = elbo(logp, is_masked, is_valid)
+    upper = eubo(logp, is_masked, is_valid, s.beta)
+
+    advantages = logp.new_tensor([completion.advantage for completion in batch])
+    lengths = is_valid.sum(dim=-1)
+    objective = sandwich(lower, upper, advantages, lengths, s.omega)
+
+    # We divide by the tokens of the whole batch, so the gradient is the same however the batch is
+    # cut into parts. Departure: the authors' code divides each part by its own tokens.
+    loss = -objective / update.total_tokens
+    return loss, {"elbo": lower, "eubo": upper}
+
+
+# You can train with any other function like `spg_loss`, or like `group_advantages`.
 Loss = Callable[[Model, list[Completion], Update], LossValue]
-Advantage = Callable[[Tensor], Tensor]  # and so can any function like `group_advantages`
+Advantage = Callable[[Tensor], Tensor]
 
 
-# ---- 4. The sampler ----
+# ---- 5. The sampler ----
 # It writes blocks of B tokens, from left to right. Within a block, each step guesses every masked
 # token, keeps the few guesses that the model is surest of, and leaves the rest masked:
 #
@@ -393,9 +394,9 @@ def generate(
     first = T - gen_length  # the column in which the completions begin
 
     # Each row draws all its random numbers now, from its own seed, so that its completion does not
-    # depend on the rest of the batch. `dice` holds two numbers between 0 and 1 for each step and
-    # column: one to draw the token with, and one for `random_order`.
-    dice = Dice.roll(len(prompts), steps, range(first, T), seeds, ids.device)
+    # depend on the rest of the batch. Each step and column gets two numbers between 0 and 1: one
+    # to draw the token with, and one for `random_order`.
+    dice = roll_dice(len(prompts), steps, range(first, T), seeds, ids.device)  # (N, steps, T, 2)
 
     for start in range(first, T, block_length):
         # Nothing after an EOS counts, so only the rows without one go on.
@@ -411,7 +412,7 @@ def generate(
             is_real=is_real[is_open],
             block=block,
             counts=reveal_counts(block_length, steps),
-            dice=dice.of_rows(is_open),
+            dice=dice[is_open],
             temperature=temperature,
             random_order=random_order,
         )
@@ -433,7 +434,7 @@ def fill_block(
     is_real: Tensor,
     block: slice,
     counts: list[int],
-    dice: Dice,
+    dice: Tensor,
     temperature: float,
     random_order: bool,
 ) -> Tensor:
@@ -448,11 +449,11 @@ def fill_block(
         logits = model(ids, is_real, (rows, unfilled))  # (N, k, V)
 
         # Draw a guess for each.
-        uniform = dice.for_tokens(step, unfilled)  # (N, k)
-        guesses, confidence = draw(logits, temperature, uniform, model.mask_id)
+        for_token, for_order = dice[rows, step, unfilled].unbind(dim=-1)  # (N, k) each
+        guesses, confidence = draw(logits, temperature, for_token, model.mask_id)
 
         # Sort each row's guesses, surest first. Random order is there for comparison.
-        priority = dice.for_order(step, unfilled) if random_order else confidence
+        priority = for_order if random_order else confidence
         order = priority.argsort(dim=-1, descending=True, stable=True)
         unfilled = unfilled[rows, order]
         guesses = guesses[rows, order]
@@ -463,7 +464,8 @@ def fill_block(
         unfilled = unfilled[:, count:]
 
     # Damaged weights give NaN at every step, so one look is enough.
-    failures.check_for_nan(confidence)
+    if confidence.isnan().any():
+        raise input_error("the model's logits are not finite: damaged weights, or too high an --lr")
     return ids
 
 
@@ -482,13 +484,30 @@ def draw(
         tokens = logp.argmax(dim=-1)
     else:
         probabilities = (logp / temperature).softmax(dim=-1)
-        tokens = pick(probabilities, uniform)  # torch.multinomial, but with our own random numbers
+        tokens = pick(probabilities, uniform)
 
     confidence = logp.gather(-1, tokens[..., None]).squeeze(-1)
     return tokens, confidence
 
 
-# ---- 5. Algorithm 1 ----
+def pick(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """Do as torch.multinomial does, but with given random numbers. (N, k, V), (N, k) -> (N, k)
+
+    Lay the probabilities end to end, and see whose stretch the number falls in:
+
+        |--- token 0 ---|- 1 -|------ 2 ------|
+        0                  ^                  1
+    """
+    ends = probabilities.cumsum(dim=-1, dtype=torch.float64)
+    total = ends[..., -1:]  # 1, but for rounding
+    tokens = torch.searchsorted(ends, uniform[..., None] * total, right=True)
+
+    # NaN falls off the end. Keep it in the vocabulary, so that the sampler lives to report it.
+    last_token = probabilities.shape[-1] - 1
+    return tokens.squeeze(-1).clamp(max=last_token)
+
+
+# ---- 6. Algorithm 1 ----
 #
 #     for each round:                                              learn
 #         draw some prompts
@@ -497,9 +516,95 @@ def draw(
 #         mu times (4 in the paper), on that same batch:
 #             mask m fresh copies of each completion               update
 #             take one optimiser step on the sandwiched loss
-#
-# With several GPUs each runs this as one process, a *rank*, on its share of the prompts. Alone
-# there is one rank, and the calls to `ranks` change nothing.
+
+
+def flag(group: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
+    """A setting with this default. The command makes a flag of it, and enforces its range."""
+    return field(default=default, metadata={"group": group, "help": help, "range": (least, most)})
+
+
+@dataclass
+class Settings:
+    """The defaults are the paper's. For the algorithm, read the groups "method" and "sampler"."""
+
+    # What the command trains.
+    # Departure: our LLaDA is in bf16, not 4 bits, and its LoRA adapter has no dropout.
+    model: str = flag("model", "", "Hub id or folder; LLaDA-8B-Instruct with a GPU, else tiny")
+    tiny: bool = flag("model", False, "train a tiny model from scratch, on the CPU")
+    warm_steps: int = flag("model", 0, "steps of the tiny model's warm start", most=1e7)
+    adapter: str = flag("model", "", "folder of LoRA weights to start from, in PEFT's format")
+    lora_rank: int = flag("model", 128, "rank of a new adapter", least=1, most=4096)
+    lora_alpha: int = flag("model", 64, "a new adapter is scaled by alpha / rank", least=1)
+
+    # The method.
+    prompts: int = flag("method", 16, "prompts per round, over all ranks", least=1, most=10_000)
+    group_size: int = flag("method", 6, "g: completions per prompt", least=2, most=1000)
+    updates: int = flag("method", 4, "mu: optimiser steps per round", least=1, most=1000)
+    copies: int = flag("method", 2, "m: masked copies of each completion", least=1, most=1000)
+    beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6, most=10_000)
+    omega: float = flag("method", 0.5, "the EUBO's share of a bad completion's bound", most=1)
+    light_masking: float = flag("method", 0.15, "chance of a mask in earlier text", most=1)
+    lr: float = flag("method", 3e-6, "the learning rate", most=100)
+    lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
+    max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
+    seed: int = flag("method", 0, "fixes the initial weights, prompts, rollouts and masks")
+
+    # The sampler.
+    gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1, most=32_768)
+    block_length: int = flag("sampler", 32, "B: tokens per block", least=1, most=32_768)
+    denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2")
+    eval_steps: int = flag("sampler", 0, "the same in evaluation; 0 means --denoise-steps")
+    temperature: float = flag("sampler", 0.9, "for rollouts; evaluation uses 0", most=1000)
+    random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
+    cache: bool = flag("sampler", False, "much faster, approximate rollouts; not for evaluation")
+
+    # Memory. These change the result only by rounding.
+    batch_tokens: int = flag("memory", 8192, "per backward pass; on a GPU, 0: as many as fit")
+    rollout_tokens: int = flag("memory", 16384, "the same, per forward pass of the sampler")
+    keep_activations: bool = flag("memory", False, "never recompute them: faster, but larger")
+
+    # The run. All but its number of rounds is the command's business.
+    rounds: int = flag("run", 1500, "batches of rollouts to learn from", least=1, most=1e7)
+    train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the training set")
+    eval_data: str = flag("run", "", "the same for the test set, or `paper` for the paper's own")
+    eval_only: bool = flag("run", False, "test without training")
+    eval_every: int = flag("run", 100, "rounds between validations; 0 means only after the last")
+    save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
+    out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
+    resume: bool = flag("run", False, "go on from the checkpoint in --out, with its settings")
+
+    _: KW_ONLY  # In Python, the rest can be given only by name.
+    recompute: bool = flag("memory", False, "always recompute activations, even where they fit")
+    check: bool = flag("run", False, "do not train, but try the run's memory, time and rewards")
+    eval_limit: int = flag("run", 0, "test and validate on only this many problems; 0 means all")
+    from_run: str = flag("model", "", "start from the best weights of the run in this folder")
+    last: bool = flag("model", False, "with --from-run, take its last weights instead")
+    ask: str = flag("run", "", "do not train, but answer this one problem, step by step")
+    log_completions: int = flag("run", 10, "rounds between files of rollouts; 0 means never")
+    muon: bool = flag("method", False, "optimise the blocks' matrices with Muon, not AdamW")
+    teacher: str = flag("model", "", "whom tiny Sudoku's warm start imitates: one-clue or habit")
+
+
+Problem = dict[str, Any]  # whatever a task needs to know, such as a question and its answer
+
+
+class TaskLike(Protocol):
+    """All that a round asks of a task."""
+
+    @property
+    def prompt(self) -> Callable[[Problem], str]:
+        """prompt(problem) is the text that the model is given."""
+
+    def grade(self, problem: Problem, text: str) -> tuple[float, bool]:
+        """The reward for the model's text, and whether that text is correct."""
+
+
+class Tokenizer(Protocol):
+    """Any transformers tokenizer will do. If it has a `chat_template`, we apply that to prompts."""
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, ids: list[int]) -> str: ...
 
 
 @dataclass
@@ -516,9 +621,18 @@ class Rollout:
     advantage: float = 0.0
 
 
+Figures = list[tuple[str, list[float]]]  # statistics for the log: names, with their values
+
+
 @dataclass
 class Trainer:
-    task: Task  # turns a problem into a prompt, and an answer into a reward
+    """Trains the model's weights in place: Trainer(task, model, tokenizer, settings).learn(...).
+
+    With several GPUs each runs one process, a *rank*, which samples its share of the prompts.
+    Alone there is one rank, and the helpers that share out or add up over ranks change nothing.
+    """
+
+    task: TaskLike
     model: Model
     tokenizer: Tokenizer
     settings: Settings
@@ -527,32 +641,48 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.settings = with_zeros_filled(self.settings)
-        self.rollouts: list[Rollout] = []  # the latest round's, kept for the log
 
-        # LLaDA is frozen but for a small LoRA adapter. The tiny model trains all of its weights.
+        # Frozen weights do not train. LLaDA's all are, but for a small LoRA adapter.
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        ranks.copy_from_first(self.weights.values())
+        copy_from_first_rank(self.weights.values())
         self.optimizer = make_optimizer(self.weights, self.settings.muon)
 
-    def learn(self, problems: list[Problem], validation: list[Problem], run: Run) -> None:
-        """The loop over rounds. `run` logs each one, and now and then validates and saves."""
-        s = self.settings
-        for round in run.remaining_rounds(self):
-            drawn = seeding.draw_problems(problems, s.prompts, s.seed, round)
-            metrics = self.run_round(drawn, round)
-            run.end_round(self, metrics, validation)
+        # The latest round's rollouts, and the figures of its updates, for whoever wants to look.
+        self.rollouts: list[Rollout] = []
+        self.figures: list[Figures] = []
 
-        # Departure: we pick the final weights on validation, where the paper uses the test set.
-        run.return_to_best(self)
+    def learn(
+        self, problems: list[Problem], validation: list[Problem] | None = None, run: Any = None
+    ) -> list[dict[str, Any]]:
+        """The loop over rounds. Returns the metrics of each.
+
+        Only the command gives the last two arguments. Its `run` may have rounds behind it already.
+        It logs each new one, and now and then tests the model on `validation` and saves it.
+        """
+        s = self.settings
+        if validation and not run:
+            raise input_error("only a run validates: call `evaluate` after `learn` instead")
+
+        history = []
+        for round in rounds_to_do(self, run):
+            drawn = draw_problems(problems, s.prompts, s.seed, round)
+            metrics = self.run_round(drawn, round)
+            history.append(metrics)
+            if run:
+                run.end_round(self, metrics, validation)
+
+        # Departure: a run ends on the weights that did best on validation, and not on the test set.
+        if run:
+            run.return_to_best(self)
+        return history
 
     def run_round(self, problems: list[Problem], round: int) -> dict[str, Any]:
         """Sample one batch and learn from it. Returns the round's metrics."""
         s = self.settings
-        tally = RoundTally(round, s.group_size)  # only for the log
+        began = time.perf_counter()
 
         # 1. Sample g completions of each prompt.
         rollouts = self.roll_out(problems, round)
-        self.rollouts = rollouts
 
         # 2. Reward them, and compare each with its group.
         for rollout in rollouts:
@@ -567,43 +697,52 @@ class Trainer:
         # the weights have moved since it was sampled. SPG does not correct for that.
         lr = learning_rate(s, round)
         figures = [self.update(batch, round, number, lr) for number in range(s.updates)]
-        return tally.metrics(rollouts, figures)
+
+        self.rollouts = rollouts
+        self.figures = figures
+        return round_metrics(round, rollouts, figures, s.group_size, began)
 
     def update(self, batch: list[Completion], round: int, number: int, lr: float) -> Figures:
         """Take one optimiser step. Returns statistics for the log."""
         s = self.settings
         weights = list(self.weights.values())
-        tally = UpdateTally()  # sums up the losses and their statistics
-
-        total_tokens = ranks.total(sum(len(completion.tokens) for completion in batch))
-        total_completions = ranks.total(len(batch))
+        total_tokens = sum_over_ranks(sum(len(completion.tokens) for completion in batch))
+        total_completions = sum_over_ranks(len(batch))
         this_update = Update(s, round, number, total_tokens, total_completions)
 
         # Add up the gradient over parts of the batch that fit in memory, and then over the ranks.
         for weight in weights:
             weight.grad = torch.zeros_like(weight)
+        losses = []
+        figures = []
         for part in cut_to_fit(batch, s):
-            loss, figures = self.loss(self.model, part, this_update)
+            loss, statistics = self.loss(self.model, part, this_update)
             if loss.requires_grad:  # It does not, if all of the part's advantages are 0.
                 loss.backward()
-            tally.add(loss, figures)
-        ranks.add_up_gradients(weights)
+            losses.append(loss.item())
+            figures += [(name, values.tolist()) for name, values in statistics.items()]
+        sum_gradients_over_ranks(weights)
+        total_loss = sum_over_ranks(sum(losses))
 
         # Skip the step after an overflow. Skip it too when there is no gradient, or momentum
         # and weight decay would move the weights although nothing was learnt.
         norm = nn.utils.clip_grad_norm_(weights, s.max_grad_norm).item()
-        if tally.is_finite(norm) and norm > 0:
+        is_finite = math.isfinite(total_loss) and math.isfinite(norm)
+        if is_finite and norm > 0:
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
-        return tally.figures(norm)
+
+        logged_norm = norm if is_finite else math.nan
+        return [("grad_norm", [logged_norm]), *gather(figures)]
 
     def roll_out(self, problems: list[Problem], round: int) -> list[Rollout]:
         """Sample g completions of each problem in this rank's share. Groups stay together."""
-        g = self.settings.group_size
+        s = self.settings
+        g = s.group_size
 
         # Ask for each prompt g times.
         rollouts = []
-        for number in ranks.my_share(len(problems)):
+        for number in my_share(len(problems)):
             problem = problems[number]
             prompt = self.encode(self.task.prompt(problem))
             for j in range(g):
@@ -611,8 +750,8 @@ class Trainer:
 
         # Each completion has its own seed, which is why the g differ.
         prompts = [rollout.prompt for rollout in rollouts]
-        their_seeds = [seeding.for_rollout(self.settings.seed, round, r.index) for r in rollouts]
-        for i, tokens, text in self.complete(prompts, their_seeds, greedy=False):
+        seeds = [as_seed(f"rollout {s.seed} {round} {rollout.index}") for rollout in rollouts]
+        for i, tokens, text in self.complete(prompts, seeds, greedy=False):
             rollouts[i].tokens = tokens
             rollouts[i].text = text
         return rollouts
@@ -656,8 +795,15 @@ class Trainer:
 
     def fits(self, problem: Problem) -> bool:
         """Whether the model can read this problem's prompt together with a completion."""
-        room = self.model.context - self.settings.gen_length
-        return prompt_fits(self.tokenizer, self.task.prompt(problem), room)
+        prompt = self.encode(self.task.prompt(problem))
+        return len(prompt) + self.settings.gen_length <= self.model.context
+
+
+def make_optimizer(weights: dict[str, nn.Parameter], muon: bool) -> torch.optim.Optimizer:
+    """The paper's AdamW, unless the tiny model asks for Muon. Each update sets the rate."""
+    if muon:
+        return make_muon(weights)
+    return torch.optim.AdamW(weights.values(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
 
 
 def learning_rate(settings: Settings, round: int) -> float:
@@ -668,20 +814,21 @@ def learning_rate(settings: Settings, round: int) -> float:
     return settings.lr * 0.5**halvings
 
 
-# ---- 6. A whole run ----
-# The method is complete. What follows gives it a model to start from, and a command line.
+def warm_start(
+    trainer: Trainer,
+    problems: list[Problem],
+    teacher: Callable[[Problem, Random], str] | None = None,
+    peak_lr: float = 1.5e-3,
+) -> None:
+    """Stand in for pretraining: imitate the answers that `teacher(problem, rng)` demonstrates.
 
-
-def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
-    """Stand in for the tiny model's pretraining: imitate the answers that the task demonstrates.
-
-    RL needs this, because a model that writes noise earns no reward to learn from. It needs no new
-    loss. Pretraining raises the ELBO under random masks, which is our own loss with every
-    advantage at 1.
+    A new model needs this, because one that writes noise earns no reward to learn from. It needs no
+    new loss. Pretraining raises the ELBO under random masks, which is our own loss with every
+    advantage at 1. The command's tasks bring a teacher of their own.
     """
     s = trainer.settings
-    task = trainer.task
-    teacher = task.teacher(s.teacher, problems)
+    task: Any = trainer.task
+    teacher = teacher or task.teacher(s.teacher, problems)
 
     plain = Settings(
         gen_length=s.gen_length,
@@ -694,8 +841,8 @@ def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
     pretraining_loss = partial(spg_loss, masker=random_masks)
     student = Trainer(task, trainer.model, trainer.tokenizer, plain, pretraining_loss)
 
-    rng = seeding.for_warm_start(s.seed)
-    bar = console.progress(range(s.warm_steps), "warm start")
+    rng = Random(f"warm start {s.seed}")
+    bar = progress(range(s.warm_steps), "warm start")
     for step in bar:
         batch = []
         for index, problem in enumerate(rng.choices(problems, k=16)):
@@ -710,98 +857,342 @@ def warm_start(trainer: Trainer, problems: list[Problem]) -> None:
         # The rate rises for 20 steps, stays level, and falls to 0 over the last quarter.
         rising = (step + 1) / 20
         falling = 4 * (1 - step / s.warm_steps)
-        lr = 1.5e-3 * min(rising, 1, falling)
+        lr = peak_lr * min(rising, 1, falling)
 
-        mine = [batch[i] for i in ranks.my_share(len(batch))]
+        mine = [batch[i] for i in my_share(len(batch))]
         figures = student.update(mine, round=0, number=step, lr=lr)
         bar.set_postfix(elbo=mean_figure(figures, "elbo"), refresh=False)
 
 
-@dataclass
-class Settings:
-    """Each field is also a flag, made by flag(its group in --help, default, help).
+# ---- 7. Small helpers ----
+# The method is complete, and nothing here is part of it.
 
-    The defaults are the paper's. A task or the tiny model may override them.
+# -- Tensors and batches --
+
+
+def pad(
+    model: Model, prompts: list[list[int]], completions: list[list[int]], length: int
+) -> tuple[Tensor, Tensor]:
+    """Lay out the model's input, so that all completions begin in one column.
+
+        . . a b c   x y # #        . is padding, and # a mask
+        d e f g h   z # # #        each completion is filled out to `length`
+
+    Returns ids and is_real, both (rows, T). is_real is False on the padding.
+    """
+    device = next(model.parameters()).device
+    width = max(len(prompt) for prompt in prompts)
+
+    rows = []
+    paddings = []
+    for prompt, completion in zip(prompts, completions):
+        padding = [model.eos_id] * (width - len(prompt))
+        masks = [model.mask_id] * (length - len(completion))
+        rows.append(padding + prompt + completion + masks)
+        paddings.append(len(padding))
+
+    ids = torch.tensor(rows, device=device)
+    columns = torch.arange(width + length, device=device)
+    is_real = columns >= torch.tensor(paddings, device=device)[:, None]
+    return ids, is_real
+
+
+def pad_right(rows: list[list], length: int, filler: int, device: torch.device) -> Tensor:
+    """Fill each row out to `length`. -> (rows, length)"""
+    return torch.tensor([row + [filler] * (length - len(row)) for row in rows], device=device)
+
+
+def micro_batches(lengths: list[int], budget: int) -> list[list[int]]:
+    """Group indices by like length, into batches of at most `budget` tokens with their padding.
+
+    A row that is over the budget by itself still gets a batch.
+    """
+    longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+
+    batches = []
+    while longest_first:
+        width = lengths[longest_first[0]]
+        rows = max(budget // max(width, 1), 1)
+        batches.append(longest_first[:rows])
+        longest_first = longest_first[rows:]
+    return batches
+
+
+def cut_to_fit(batch: list[Completion], settings: Settings) -> list[list[Completion]]:
+    """Cut an update's batch into parts of at most --batch-tokens, counting every masked copy."""
+    lengths = [settings.copies * (len(c.prompt) + settings.gen_length) for c in batch]
+    parts = micro_batches(lengths, settings.batch_tokens)
+    return [[batch[i] for i in part] for part in parts]
+
+
+# -- For the sampler --
+
+
+def steps_per_block(gen_length: int, denoise_steps: int, block_length: int) -> int:
+    """An equal share of the steps, but at least one, and at most one for each token."""
+    if gen_length % block_length:
+        message = f"gen_length {gen_length} must be a multiple of block_length {block_length}"
+        raise input_error(message)
+    blocks = gen_length // block_length
+    share = denoise_steps // blocks
+    return min(max(share, 1), block_length)
+
+
+def roll_dice(
+    rows: int, steps: int, columns: range, seeds: list[int] | None, device: torch.device
+) -> Tensor:
+    """Two uniform numbers for each row, step and column. The prompt's columns are left at 0."""
+    dice = torch.zeros(rows, steps, columns.stop, 2)
+    for row in range(rows):
+        generator = torch.Generator().manual_seed(seeds[row]) if seeds else None
+        dice[row, :, columns.start :] = torch.rand(steps, len(columns), 2, generator=generator)
+    return dice.to(device)
+
+
+@dataclass
+class BlockCache:
+    """Every layer's keys and values, kept while one block is written (arXiv 2505.22618).
+
+    The block's first step runs the whole sequence and fills the cache. Its other steps run only the
+    block's own tokens. That is an approximation: attention looks both ways, so the entries outside
+    the block go stale as it fills.
     """
 
-    # What to train. Departure: our LLaDA is in bf16, not 4 bits, and its adapter has no dropout.
-    model: str = flag("model", "", "Hub id or folder; LLaDA-8B-Instruct with a GPU, else tiny")
-    tiny: bool = flag("model", False, "train a tiny model from scratch, on the CPU")
-    warm_steps: int = flag("model", 0, "steps of the tiny model's warm start")
-    adapter: str = flag("model", "", "folder of LoRA weights to start from, in PEFT's format")
-    lora_rank: int = flag("model", 128, "rank of a new adapter", least=1)
-    lora_alpha: int = flag("model", 64, "a new adapter is scaled by alpha / rank", least=1)
+    block: slice  # the columns being written
+    layers: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    # The method.
-    prompts: int = flag("method", 16, "prompts per round, over all ranks", least=1)
-    group_size: int = flag("method", 6, "g: completions per prompt", least=2)
-    updates: int = flag("method", 4, "mu: optimiser steps per round", least=1)
-    copies: int = flag("method", 2, "m: masked copies per completion and update", least=1)
-    beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6)
-    omega: float = flag("method", 0.5, "the EUBO's share of a bad completion's bound", most=1)
-    light_masking: float = flag("method", 0.15, "chance of a mask in earlier text", most=1)
-    lr: float = flag("method", 3e-6, "the learning rate")
-    lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
-    max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
-    seed: int = flag("method", 0, "fixes the initial weights, prompts, rollouts and masks")
-
-    # The sampler.
-    gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1)
-    block_length: int = flag("sampler", 32, "B: tokens per block", least=1)
-    denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2")
-    eval_steps: int = flag("sampler", 0, "the same in evaluation; 0 means --denoise-steps")
-    temperature: float = flag("sampler", 0.9, "for rollouts; evaluation uses 0")
-    random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
-    cache: bool = flag("sampler", False, "much faster, approximate rollouts; not for evaluation")
-
-    # Memory. These change the result only by rounding.
-    batch_tokens: int = flag("memory", 8192, "per backward pass; on a GPU, 0: as many as fit")
-    rollout_tokens: int = flag("memory", 16384, "the same, per forward pass of the sampler")
-    keep_activations: bool = flag("memory", False, "never recompute them: faster, but larger")
-
-    # The run.
-    rounds: int = flag("run", 1500, "a round is one batch of rollouts and its updates", least=1)
-    train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the training set")
-    eval_data: str = flag("run", "", "the same for the test set, or `paper` for the paper's own")
-    eval_only: bool = flag("run", False, "test without training")
-    eval_every: int = flag("run", 100, "rounds between validations; 0 means only after the last")
-    save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
-    out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
-    resume: bool = flag("run", False, "go on from the checkpoint in --out, with its settings")
-
-    _: KW_ONLY  # In Python, the rest can be given only by name.
-    recompute: bool = flag("memory", False, "always recompute activations, even where they fit")
-    check: bool = flag("run", False, "do not train, but try the run's memory, time and rewards")
-    eval_limit: int = flag("run", 0, "test and validate on only this many problems; 0 means all")
-    from_run: str = flag("model", "", "start from the best weights of the run in this folder")
-    last: bool = flag("model", False, "with --from-run, take its last weights instead")
-    ask: str = flag("run", "", "do not train, but answer this one problem, step by step")
-    log_completions: int = flag("run", 10, "rounds between files of rollouts; 0 means never")
-    muon: bool = flag("method", False, "optimise the blocks' matrices with Muon, not AdamW")
-    teacher: str = flag("model", "", "whom tiny Sudoku's warm start imitates: one-clue or habit")
+    def update(self, layer: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store what a layer has just computed. Returns its keys and values for all columns."""
+        if layer in self.layers:
+            all_keys, all_values = self.layers[layer]  # (rows, heads, T, head width)
+            all_keys[:, :, self.block] = keys
+            all_values[:, :, self.block] = values
+        else:
+            self.layers[layer] = (keys, values)
+        return self.layers[layer]
 
 
-def parse_flags(
-    task: Task | None = None,
-    argv: list[str] | None = None,
-    kind: type[Settings] = Settings,
-    has_model: bool = False,
-) -> tuple[Task, Any]:
-    """Read the task and the settings from the command line. A subclass as `kind` adds flags."""
-    choices = TASKS if task is None else {task.name: task}
-    return flags.parse(choices, argv, kind, has_model)
+def with_block_cache(model: Any, block: slice) -> Any:
+    """The model, with one new cache as the fourth argument of every call."""
+    cache = BlockCache(block)
+    cached: Any = lambda ids, is_real, at: model(ids, is_real, at, cache)  # noqa: E731
+    cached.mask_id = model.mask_id
+    return cached
+
+
+# -- Text --
+
+
+def encode_prompt(tokenizer: Any, text: str) -> list[int]:
+    """Tokenise a message as the user's turn of a chat, if the model has a template for one."""
+    if getattr(tokenizer, "chat_template", None):
+        chat = [{"role": "user", "content": text}]
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def valid_tokens(tokens: list[int], eos_id: int) -> list[int]:
+    """The tokens through the first EOS. A diffusion model also fills the positions after it."""
+    if eos_id not in tokens:
+        return tokens
+    return tokens[: tokens.index(eos_id) + 1]
+
+
+def decode_completion(tokenizer: Tokenizer, tokens: list[int], eos_id: int) -> str:
+    """The text that a completion's valid tokens spell, up to LLaDA's EOS or its end of turn."""
+    text = tokenizer.decode([token for token in tokens if token != eos_id])
+    return re.split(r"<\|endoftext\|>|<\|eot_id\|>", text)[0]
+
+
+# -- Settings and seeds --
+
+
+def with_zeros_filled(s: Settings) -> Settings:
+    """A copy of the settings, in which each 0 that stands for "choose for me" is a real number."""
+    denoise_steps = s.denoise_steps or s.gen_length // 2
+    return replace(
+        s,
+        denoise_steps=denoise_steps,
+        eval_steps=s.eval_steps or denoise_steps,
+        batch_tokens=s.batch_tokens or type(s).batch_tokens,
+        rollout_tokens=s.rollout_tokens or type(s).rollout_tokens,
+    )
+
+
+def as_seed(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
+def draw_problems(problems: list[Problem], count: int, seed: int, round: int) -> list[Problem]:
+    """A round's `count` problems. Rounds walk through the set, which each epoch shuffles anew."""
+    drawn_before = (round - 1) * count
+    drawn = []
+    for number in range(drawn_before, drawn_before + count):
+        epoch, place = divmod(number, len(problems))
+        order = epoch_order(len(problems), seed, epoch)
+        drawn.append(problems[order[place]])
+    return drawn
+
+
+@lru_cache(maxsize=1)
+def epoch_order(size: int, seed: int, epoch: int) -> list[int]:
+    return Random(f"epoch {seed} {epoch}").sample(range(size), size)
+
+
+# -- Several GPUs. Every rank holds the whole model, and takes the same steps. --
+
+RANK = int(os.getenv("RANK", "0"))  # torchrun sets these two
+RANKS = int(os.getenv("WORLD_SIZE", "1"))
+
+
+def my_share(count: int) -> range:
+    """Which of `count` things this rank works on."""
+    return range(RANK, count, RANKS)
+
+
+def gather(items: list) -> list:
+    """Join all ranks' lists, and give each rank the result."""
+    if RANKS == 1:
+        return list(items)
+    parts: list[list] = [[] for _ in range(RANKS)]
+    dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
+
+
+def sum_over_ranks(number: Any) -> Any:
+    return sum(gather([number]))
+
+
+def sum_gradients_over_ranks(weights: Iterable[nn.Parameter]) -> None:
+    if RANKS > 1:
+        for weight in weights:
+            dist.all_reduce(weight.grad)
+
+
+def copy_from_first_rank(weights: Iterable[nn.Parameter]) -> None:
+    if RANKS > 1:
+        for weight in weights:
+            dist.broadcast(weight.data, src=0)
+
+
+# -- Figures for the log --
+
+
+def round_metrics(
+    round: int, rollouts: list[Rollout], updates: list[Figures], g: int, began: float
+) -> dict[str, Any]:
+    """Sum up a round over all ranks. Most of its metrics are means."""
+    rewards = gather([rollout.reward for rollout in rollouts])
+    figures = [figure for update in updates for figure in update]
+    norms = [mean_figure(update, "grad_norm") for update in updates]
+
+    metrics: dict[str, Any] = {"round": round, "reward": fmean(rewards)}
+    for name in ["grad_norm", "elbo", "eubo", *dict(figures)]:
+        metrics[name] = mean_figure(figures, name)
+    metrics["completion_length"] = fmean(gather([len(rollout.tokens) for rollout in rollouts]))
+    metrics["correct"] = fmean(gather([rollout.is_correct for rollout in rollouts]))
+    metrics["no_signal"] = fmean(len(set(group)) == 1 for group in in_groups(rewards, g))
+    metrics["skipped_updates"] = norms.count(None)
+    metrics["seconds"] = time.perf_counter() - began
+    return metrics
+
+
+def in_groups(items: list, g: int) -> list[list]:
+    return [items[start : start + g] for start in range(0, len(items), g)]
+
+
+def mean_figure(figures: Figures, name: str) -> float | None:
+    """None if there is no value, or one that is not finite: JSON has no NaN."""
+    values = [value for key, some in figures if key == name for value in some]
+    if values and all(math.isfinite(value) for value in values):
+        return fmean(values)
+    return None
+
+
+def answer_and_score(
+    trainer: Trainer, problems: list[Problem], label: str
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Each rank answers and grades its share of the problems, and all get the whole result."""
+    task = trainer.task
+    numbers = [n for n in my_share(len(problems)) if trainer.fits(problems[n])]
+    prompts = [trainer.encode(task.prompt(problems[number])) for number in numbers]
+
+    # Greedy answers need seeds only for `random_order`. A problem's number serves.
+    completions = trainer.complete(prompts, numbers, greedy=True)
+    mine = []
+    for place, _, text in progress(completions, label, total=len(numbers), leave=False):
+        number = numbers[place]
+        reward, is_correct = task.grade(problems[number], text)
+        mine.append((number, {"completion": text, "correct": is_correct, "reward": reward}))
+    answered = dict(gather(mine))
+
+    # A problem whose prompt is too long for the model counts as wrong.
+    no_answer = {"completion": "", "correct": False, "reward": 0.0}
+    answers = [{"problem": p} | answered.get(n, no_answer) for n, p in enumerate(problems)]
+    verdicts = [answer["correct"] for answer in answers]
+
+    score: dict[str, Any] = {"accuracy": fmean(verdicts), "n": len(problems)}
+    if hasattr(task, "score"):  # The command's tasks add an interval, and figures of their own.
+        score |= task.score(problems, [answer["completion"] for answer in answers], verdicts)
+    score["reward"] = fmean(answer["reward"] for answer in answers)
+    score["too_long"] = len(problems) - len(answered)
+    return score, answers
+
+
+def rounds_to_do(trainer: Trainer, run: Any) -> Iterable[int]:
+    """Rounds count from 1, but a resumed run has done some. Both come with a progress bar."""
+    if run:
+        return run.remaining_rounds(trainer)
+    return progress(range(1, trainer.settings.rounds + 1), "SPG")
+
+
+def progress(items: Iterable | None = None, label: str | None = None, **options: Any) -> tqdm:
+    """A progress bar, on rank 0. In a log file it is a plain line, twice a minute."""
+    usual: dict[str, Any] = {"desc": label, "disable": RANK > 0}
+    if not sys.stderr.isatty():
+        usual["position"] = 0  # Any other takes escape codes, which only a terminal understands.
+    if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
+        usual |= {"file": SimpleNamespace(write=log_line), "mininterval": 30, "maxinterval": 30}
+        if options.get("leave") is False:  # Such a bar is of interest only if it lasts.
+            usual["delay"] = 30
+    return tqdm(items, **(usual | options))
+
+
+def log_line(bar: str) -> None:
+    if bar.strip():
+        print(bar.strip(), file=sys.stderr, flush=True)
+
+
+# -- For programs that have the log-probabilities already --
+
+
+def sandwich_loss(
+    logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
+) -> Tensor:
+    """SPG's loss on a whole batch."""
+    lower = elbo(logp, is_masked, is_valid)
+    upper = eubo(logp, is_masked, is_valid, beta)
+    lengths = is_valid.sum(dim=-1)
+    return -sandwich(lower, upper, advantages, lengths, omega) / lengths.sum()
+
+
+# ---- 8. The command ----
+# Only this part uses other files, and it imports them when it is called. Here a task is one of
+# the `Task` records of tasks.py, which also know their data and their default settings.
 
 
 def run_spg(
-    task: Task,
+    task: Any,
     model: Model | None,
     tokenizer: Tokenizer | None,
     loss: Loss,
     advantage: Advantage,
     settings: Settings,
-    on_round: OnRound | None = None,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Test, train, and test again. Returns the summary. Call it through `fit` or `train`."""
+    from spg_support.run import ask, check, history, launch, reuse
+
     has_model = model is not None
     if settings.tiny:
         task = task.for_tiny()
@@ -810,7 +1201,7 @@ def run_spg(
         # Read the data and any checkpoint first: a fault there should not wait for a download.
         data = launch.load_data(settings, task, has_model)
         task = task.with_preamble(data.preamble)
-        run = Run(settings, task, data, on_round)
+        run = history.Run(settings, task, data, on_round)
 
         torch.manual_seed(settings.seed)
         if model is None:
@@ -823,14 +1214,14 @@ def run_spg(
         if run.has_weights():
             run.restore(trainer)
         elif settings.from_run:
-            stored.load_weights(trainer)
+            reuse.load_weights(trainer)
         elif launch.needs_warm_start(settings, task, has_model):
             warm_start(trainer, problems)
 
         if settings.ask:
-            return asking.answer(trainer)
+            return ask.answer(trainer)
         if settings.check:
-            return preflight.check(trainer, problems, run.data, Completion)
+            return check.check(trainer, problems, run.data)
         if not settings.eval_only:
             run.test_before(trainer)
             trainer.learn(problems, run.data.validation, run)
@@ -838,12 +1229,12 @@ def run_spg(
 
 
 def fit(
-    task: Task,
+    task: Any,
     model: Model | str | None = None,
     tokenizer: Tokenizer | None = None,
     loss: Loss = spg_loss,
     advantage: Advantage = group_advantages,
-    on_round: OnRound | None = None,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
     **keywords: Any,
 ) -> dict[str, Any]:
     """Run SPG from a notebook or a program: `fit(TASKS["sudoku"], tiny=True, rounds=50)`.
@@ -851,16 +1242,18 @@ def fit(
     The keywords are settings, and the task's defaults give the rest. `model` is a model of your
     own, or the name of a LLaDA. `on_round` is called with the metrics of each round.
     """
-    if isinstance(model, str | PathLike):
+    from spg_support.run import command, flags
+
+    if isinstance(model, str | os.PathLike):
         keywords["model"] = model
         model = None
     settings = flags.from_keywords(task, keywords, Settings, has_model=model is not None)
-    with failures.ordinary_exceptions():
+    with command.ordinary_exceptions():
         return run_spg(task, model, tokenizer, loss, advantage, settings, on_round)
 
 
 def train(
-    task: Task,
+    task: Any,
     model: Model | None = None,
     tokenizer: Tokenizer | None = None,
     loss: Loss = spg_loss,
@@ -868,56 +1261,68 @@ def train(
     settings: Settings | None = None,
 ) -> dict[str, Any]:
     """Run SPG as a command. The settings default to the flags, and a failure exits in one line."""
+    from spg_support.run import command
+
     if settings is None:
         _, settings = parse_flags(task, has_model=model is not None)
     settings = replace(settings)  # The run fills in some of them, so it gets a copy.
-    with failures.one_line_failures(settings):
+    with command.one_line_failures(settings):
         return run_spg(task, model, tokenizer, loss, advantage, settings)
 
 
+def parse_flags(
+    task: Any = None,
+    argv: list[str] | None = None,
+    kind: type[Settings] = Settings,
+    has_model: bool = False,
+) -> tuple[Any, Any]:
+    """Read the task and the settings from the command line. A subclass as `kind` adds flags."""
+    from spg_support.run import flags
+    from tasks import TASKS
+
+    choices = TASKS if task is None else {task.name: task}
+    return flags.parse(choices, argv, kind, has_model)
+
+
 def main() -> None:
+    if is_alone():
+        sys.exit("error: the command needs tasks.py and spg_support/ beside this file")
     task, settings = parse_flags()
     train(task, settings=settings)
 
 
-# ---- For programs that import this file. Nothing above uses these names. ----
+def is_alone() -> bool:
+    """Whether this file has been copied away from the rest of its project."""
+    return find_spec("spg_support") is None
 
 
-def sandwich_loss(
-    logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
-) -> Tensor:
-    """SPG's loss on a whole batch, for when you have the log-probabilities already."""
-    lower = elbo(logp, is_masked, is_valid)
-    upper = eubo(logp, is_masked, is_valid, beta)
-    lengths = is_valid.sum(dim=-1)
-    return -sandwich(lower, upper, advantages, lengths, omega) / lengths.sum()
+def make_muon(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+    from spg_support.model.muon import Muon
+
+    return Muon(weights)
 
 
-Block = spg_support.llada.Block
-Network = spg_support.llada.Network
-load_llada = spg_support.loading.load_llada
-PEFT_PREFIX = spg_support.lora.PEFT_PREFIX
-add_lora = spg_support.lora.add_lora
-load_adapter = spg_support.lora.load_adapter
-TINY_DEFAULTS = spg_support.tiny.TINY_DEFAULTS
-TinyTokenizer = spg_support.tiny.TinyTokenizer
-tiny_model = spg_support.tiny.tiny_model
-make_model = spg_support.launch.make_model
-RANK = spg_support.ranks.RANK
-RANKS = spg_support.ranks.RANKS
-gather = spg_support.ranks.gather
-say = spg_support.console.say
-progress = spg_support.console.progress
-announce = spg_support.report.announce
-write = spg_support.storage.write
-checksum = spg_support.checkpoint.checksum
-dashed = spg_support.settings.dashed
-check_settings = spg_support.settings.check_settings
-InputError = spg_support.errors.InputError
-check_fit = spg_support.errors.check_fit
-reading = spg_support.failures.reading
-one_line_failures = spg_support.failures.one_line_failures
-Splits = spg_support.task.Splits
+def input_error(message: str) -> ValueError:
+    """A fault that the user can mend. The command prints its own kind of these as one line."""
+    if is_alone():
+        return ValueError(message)
+    from spg_support.errors import InputError
+
+    return InputError(message)
+
+
+def __getattr__(name: str) -> Any:
+    """Pass on the support package's public names, such as `spg.tiny_model`, when asked for one."""
+    if is_alone() or name == "__path__":  # Python asks for that one on every `from spg import`.
+        raise AttributeError(f"spg has no {name!r}")
+    from spg_support.moved import passed_on
+
+    return passed_on(name)
+
 
 if __name__ == "__main__":
+    # The support package imports `spg`. Let that be this very code, whatever its file is called.
+    this_file = ModuleType("spg")
+    vars(this_file).update(globals())
+    sys.modules.setdefault("spg", this_file)
     main()

@@ -15,30 +15,35 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-import spg_support.prose
-import spg_support.splits
-import spg_support.text
-from spg_support import (
-    answers,
-    equivalence,
-    errors,
-    expressions,
-    files,
-    parsers,
-    questions,
-    spelling,
+import spg_support.data.splits
+from spg_support import errors
+from spg_support.data import files, parsers
+from spg_support.data.downloads import download
+from spg_support.data.files import Parser, read_problems
+from spg_support.data.grids import (
+    BLANK,
+    all_grids,
+    as_grid,
+    blank_cells,
+    in_rows,
+    seen_from,
+    solutions,
 )
-from spg_support.answers import find_answer, find_digits, find_expression, gives_integer, plain
-from spg_support.downloads import download
-from spg_support.equivalence import equivalent
-from spg_support.expressions import ingredients_of, value_of
-from spg_support.files import Parser, read_problems
-from spg_support.grids import BLANK, all_grids, as_grid, blank_cells, in_rows, seen_from, solutions
-from spg_support.parsers import parse_countdown, parse_gsm8k, parse_question, parse_sudoku
-from spg_support.spelling import ASKS_FOR_LIST, as_list
-from spg_support.splits import eval_path, loader
+from spg_support.data.parsers import parse_countdown, parse_gsm8k, parse_question, parse_sudoku
+from spg_support.data.splits import eval_path, loader
+from spg_support.grading import answers, equivalence, expressions, prose, spelling
+from spg_support.grading.answers import (
+    before_end,
+    find_answer,
+    find_digits,
+    find_expression,
+    gives_integer,
+    plain,
+)
+from spg_support.grading.equivalence import equivalent
+from spg_support.grading.expressions import ingredients_of, value_of
+from spg_support.grading.spelling import ASKS_FOR_LIST, as_list
 from spg_support.task import Loader, Problem, Problems, Splits, Task, Teacher, Teachers
-from spg_support.text import before_end
 
 # ---- The four rewards ----
 
@@ -498,7 +503,7 @@ def question_task(
         demonstrate=lambda problem, rng: TAGGED % form % problem["answer"],
         tiny_prompt=itemgetter("question"),
         tiny_load=tiny_load,
-        asking=questions.QUESTION,
+        asking=parsers.ASK_QUESTION,
     )
 
 
@@ -532,7 +537,7 @@ TASKS = {
         demonstrate=Teachers({"habit": habit_teacher, "one-clue": one_clue_teacher}),
         tiny_prompt=itemgetter("puzzle"),
         tiny_load=load_tiny_sudoku,
-        asking=questions.SUDOKU,
+        asking=parsers.ASK_SUDOKU,
         tiny_defaults={
             "teacher": "one-clue",
             "warm_steps": 1600,
@@ -563,7 +568,7 @@ TASKS = {
         demonstrate=countdown_guess,
         tiny_prompt=tiny_countdown_prompt,
         tiny_load=countdown_loader(largest=9, targets=range(1, 31)),
-        asking=questions.COUNTDOWN,
+        asking=parsers.ASK_COUNTDOWN,
         tiny_defaults={
             "warm_steps": 3000,
             "muon": True,
@@ -589,13 +594,13 @@ TASKS["math500"] = TASKS["math"]
 # ---- Names that other programs import from here ----
 
 InputError = errors.InputError
-Source = spg_support.splits.Source
+Source = spg_support.data.splits.Source
 rows = files.rows
 get = parsers.get
-END = spg_support.text.END
+END = answers.END
 MAX_LENGTH = answers.MAX_LENGTH
 MAX_BRACKETS = answers.MAX_BRACKETS
-WORD = spg_support.prose.WORD
+WORD = prose.WORD
 BALANCED = spelling.BALANCED
 SYMBOLS = spelling.SYMBOLS
 REWRITES = spelling.REWRITES

@@ -2,7 +2,7 @@
 
 Each test puts a question to spg.py, and compares the answer with an enumeration or a calculation
 by hand. Read the two files side by side: their sections come in the same order. To run this one,
-which needs no network and no GPU:
+which needs no other file of ours, no network and no GPU:
 
     pytest test_spg.py
 
@@ -24,7 +24,6 @@ import torch
 from pytest import approx
 
 import spg
-from tasks import Splits, Task
 
 # ---- The toy, and its exact quantities. Nothing in this section calls spg.py. ----
 
@@ -695,8 +694,6 @@ def test_the_sampler_never_writes_a_mask(temperature):
 class Digits:
     """The toy's tokenizer."""
 
-    chat_template = None
-
     def encode(self, text, add_special_tokens=False):
         return [int(digit) for digit in text]
 
@@ -704,25 +701,26 @@ class Digits:
         return "".join(str(token) for token in tokens)
 
 
-def matching_digits(problem, text):
-    return sum(written == wanted for written, wanted in zip(text, problem["answer"]))
+class Dictation:
+    """A problem names the digits to write, and each right one earns 1.
+
+    The prompt gives the answer away, so a test can tell a completion's problem. The toy ignores it.
+    """
+
+    def prompt(self, problem):
+        return problem["answer"]
+
+    def grade(self, problem, text):
+        reward = sum(written == wanted for written, wanted in zip(text, problem["answer"]))
+        return float(reward), text == problem["answer"]
 
 
-# A problem names the digits to write, and each right one earns 1. The prompt gives the answer
-# away, which lets a test tell a completion's problem; the toy cannot read it.
-TASK = Task(
-    name="digits",
-    load=None,
-    prompt=lambda problem: problem["answer"],
-    reward=matching_digits,
-    is_correct=lambda problem, text: text == problem["answer"],
-)
 PROBLEM = {"answer": "0110"}
 SETTINGS = spg.Settings(gen_length=4, block_length=2, denoise_steps=4, temperature=1, updates=1)
 
 
-def make_trainer(model, loss=spg.spg_loss, task=TASK, **settings):
-    return spg.Trainer(task, model, Digits(), replace(SETTINGS, **settings), loss)
+def make_trainer(model, loss=spg.spg_loss, **settings):
+    return spg.Trainer(Dictation(), model, Digits(), replace(SETTINGS, **settings), loss)
 
 
 @dataclass
@@ -744,24 +742,22 @@ class Recorder:
 
 def test_the_loop_learns_the_one_answer_that_is_rewarded():
     model = Toy(4)
-    trainer = make_trainer(model, lr=0.1)
+    trainer = make_trainer(model, lr=0.1, rounds=60, prompts=8)
 
     def chance_of_the_answer():
         return sampler_law(model, TWO_BLOCKS, [1, 1], temperature=1)[0, 1, 1, 0]
 
     assert chance_of_the_answer() < 0.2
-    for number in range(1, 61):
-        trainer.run_round([PROBLEM] * 8, number)
+    history = trainer.learn([PROBLEM])
+    assert history[-1]["reward"] > history[0]["reward"]
     assert chance_of_the_answer() > 0.8
 
 
-def test_the_rounds_go_through_all_training_problems_before_any_comes_again(tmp_path):
+def test_the_rounds_go_through_all_training_problems_before_any_comes_again():
     answers = digit_strings(3)
     problems = [{"answer": Digits().decode(answer)} for answer in answers]
-    task = replace(TASK, load=lambda *_: Splits(problems, [PROBLEM], [PROBLEM]))
     recorder = Recorder()
-    settings = replace(SETTINGS, rounds=8, prompts=2, group_size=2, out=str(tmp_path))
-    spg.train(task, Toy(4), Digits(), recorder, settings=settings)
+    make_trainer(Toy(4), recorder, rounds=8, prompts=2, group_size=2).learn(problems)
     assert [call.update.round for call in recorder.calls] == [1, 2, 3, 4, 5, 6, 7, 8]
 
     # Four rounds of two prompts make one pass over the eight problems. Each pass is shuffled anew.
@@ -771,21 +767,6 @@ def test_the_rounds_go_through_all_training_problems_before_any_comes_again(tmp_
     assert sorted(drawn[:8]) == answers
     assert sorted(drawn[8:]) == answers
     assert drawn[:8] != drawn[8:]
-
-
-def test_training_ends_on_the_weights_that_did_best_on_validation(tmp_path):
-    """Validation wants the answer that the model starts with, and training teaches the opposite."""
-    model = Toy(1)
-    model.teach([MASK], position=0, chances=[0.7, 0.3, 0])
-    zero = [{"answer": "0"}]
-    one = [{"answer": "1"}]
-    task = replace(TASK, load=lambda *_: Splits(train=one, validation=zero, test=one))
-    settings = replace(SETTINGS, gen_length=1, block_length=1, lr=0.1, rounds=10, eval_every=1)
-    summary = spg.train(task, model, Digits(), settings=replace(settings, out=str(tmp_path)))
-
-    # The logits start log(0.7 / 0.3) = 0.85 apart, and each of the two moves by about lr a round.
-    assert summary["best_round"] == 4
-    assert 0.5 < model.probabilities([MASK])[0, 0] < 0.55
 
 
 def test_a_round_rewards_g_completions_of_each_prompt_and_compares_them_with_each_other():
@@ -872,9 +853,9 @@ def test_every_completion_gets_fresh_masks_in_every_update():
 
     # Rewards that all differ leave no completion without an advantage, so each one is masked.
     rng = Random(0)
-    task = replace(TASK, reward=lambda problem, text: rng.random())
     loss = partial(spg.spg_loss, masker=watched_masker)
-    trainer = make_trainer(Toy(4), loss, task, group_size=2, updates=3, copies=30)
+    trainer = make_trainer(Toy(4), loss, group_size=2, updates=3, copies=30)
+    trainer.task.grade = lambda problem, text: (rng.random(), False)
     trainer.run_round([PROBLEM] * 2, 1)
     trainer.run_round([PROBLEM] * 2, 2)
 
@@ -977,9 +958,8 @@ def test_the_warm_start_learns_the_demonstrations_in_their_proportions_and_no_re
 
     model = QuickToy(3, may_end=True)
     model.table.data.zero_()
-    task = replace(TASK, demonstrate=demonstrate)
-    trainer = make_trainer(model, task=task, gen_length=3, block_length=1, warm_steps=600)
-    spg.warm_start(trainer, [{"answer": "011"}])
+    trainer = make_trainer(model, gen_length=3, block_length=1, warm_steps=600)
+    spg.warm_start(trainer, [{"answer": "011"}], demonstrate)
 
     # A demonstration is filled up with EOS, and the model learns those too.
     long = math.exp(exact_log_likelihood(model, [1, 0, EOS]))
@@ -989,17 +969,19 @@ def test_the_warm_start_learns_the_demonstrations_in_their_proportions_and_no_re
 
 
 def test_the_warm_start_masks_as_pretraining_does_with_no_blocks_and_a_clean_prompt():
-    # A completion of several blocks is too long for a table, so this takes the tiny network.
-    model = spg.tiny_model()
-    inputs = []
-    model.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+    class Blind(Toy):
+        """A completion of several blocks is too long for a table, so all positions share a row."""
 
-    task = replace(TASK, demonstrate=lambda problem, rng: "1" * 64)
-    settings = spg.Settings(gen_length=64, block_length=32, warm_steps=10)
-    spg.warm_start(spg.Trainer(task, model, spg.TinyTokenizer(), settings), [PROBLEM])
+        def logits(self, state):
+            return self.table[0, 0].expand(*state.shape, 4)
+
+    model = Blind(1)
+    model.n = 64
+    trainer = make_trainer(model, gen_length=64, block_length=32, warm_steps=10)
+    spg.warm_start(trainer, [PROBLEM], teacher=lambda problem, rng: "1" * 64)
 
     # Random masks hide about half of each block. Block-wise ones would hide 1/4 and 3/4.
-    is_masked = (torch.cat(inputs) == model.mask_id).float()
+    is_masked = (torch.cat(model.inputs) == MASK).float()
     prompt, first_block, second_block = is_masked.split([4, 32, 32], dim=1)
     assert not prompt.any()
     assert first_block.mean().item() == approx(0.5, abs=0.1)

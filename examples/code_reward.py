@@ -12,7 +12,7 @@ import textwrap
 from functools import lru_cache
 
 from examples import sandbox
-from spg_support.text import before_end
+from spg_support.grading.answers import before_end
 from tasks import Problem
 
 FORMAT_BONUS = 0.25

@@ -17,7 +17,7 @@ from typing import Any
 import spg
 from examples import code_reward, sandbox
 from examples.code_reward import FORMAT_BONUS, is_humaneval, reward, tests_of
-from spg_support.files import reads
+from spg_support.data.files import reads
 from tasks import Problem, Splits, Task, download, loader, read_problems
 
 # ---- The prompt ----

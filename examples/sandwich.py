@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from examples.toy import NEVER, Toy, exact_elbo, exact_eubo, gradient, log_likelihood, sequences
 from experiments import figures
-from spg_support.flags import Parser
+from spg_support.run.flags import Parser
 from tasks import InputError
 
 L = 4

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import spg
 from experiments import figures
-from spg_support.blocks import steps_per_block
+from spg import steps_per_block
 
 NEVER = -1e4  # a logit so low that its token is never chosen
 

@@ -31,9 +31,9 @@ from tqdm import tqdm
 
 import spg
 from experiments.baselines import METHODS
-from spg_support.answers import find_digits
-from spg_support.flags import Parser
-from spg_support.grids import BLANK, all_grids, as_grid
+from spg_support.data.grids import BLANK, all_grids, as_grid
+from spg_support.grading.answers import find_digits
+from spg_support.run.flags import Parser
 from tasks import TAGGED, TASKS, Problem, Splits, Task, sudoku_figures
 
 # ---- What is compared ----

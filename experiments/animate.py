@@ -13,11 +13,12 @@ from pathlib import Path
 import spg
 from experiments import figures
 from experiments.figures import Tile
-from spg_support import checkpoint
-from spg_support.failures import CHECKPOINT_FILE, reading
-from spg_support.flags import Parser
-from spg_support.grids import BLANK
-from spg_support.pictures import Pieces, cell_places
+from spg_support.data.grids import BLANK
+from spg_support.errors import reading
+from spg_support.run import checkpoint
+from spg_support.run.checkpoint import CHECKPOINT_FILE
+from spg_support.run.flags import Parser
+from spg_support.run.panels import Pieces, cell_places
 from tasks import TASKS, InputError, Problem, read_problems
 
 

@@ -27,6 +27,7 @@ from torch import Tensor
 
 import spg
 from spg import Completion, Loss, LossValue, Model, Update
+from spg_support.model.network import copy_weights
 
 Advantage = Callable[[Tensor], Tensor]  # rewards (prompts, g) -> (prompts, g)
 Weights = dict[str, Tensor]
@@ -156,9 +157,7 @@ def reference_weights(model: Model, update: Update) -> Weights:
     source = f"--resume: the model before RL, {path},"
     with spg.reading(source):
         saved = safetensors.torch.load_file(path)
-    spg.check_fit(source, saved, weights)
-    for name, tensor in weights.items():
-        tensor.copy_(saved[name])
+    copy_weights(source, saved, weights)
     return weights
 
 

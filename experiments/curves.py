@@ -15,7 +15,7 @@ from typing import Any
 
 from experiments import ablate, figures
 from experiments.figures import Curve
-from spg_support.flags import Parser
+from spg_support.run.flags import Parser
 
 
 @dataclass

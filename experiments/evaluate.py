@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 import spg
-from spg_support import launch, ranks, stored
 from spg_support.console import say
 from spg_support.errors import InputError
-from spg_support.failures import one_line_failures
-from spg_support.flags import Parser
-from spg_support.run import limited
-from spg_support.storage import write
+from spg_support.run import launch, reuse
+from spg_support.run.command import one_line_failures
+from spg_support.run.flags import Parser
+from spg_support.run.folder import wait_for_all, write
+from spg_support.run.history import limited
 from tasks import TASKS, Problem, Task
 
 LENGTHS = [128, 256, 512]
@@ -129,14 +129,14 @@ def evaluate(task: Task, settings: spg.Settings, tests: list[Test]) -> list[dict
         scores_file = Path(s.out, "scores.jsonl")
         if scores_file.exists():
             raise InputError(f"--out {s.out} already holds scores: choose another folder")
-        ranks.wait_for_all()
+        wait_for_all()
 
         data = limited(task.load("", s.eval_data or "paper", False), s.eval_limit)
         torch.manual_seed(s.seed)
         model, tokenizer = launch.make_model(s, launch.device_for(s))
         trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
         if s.from_run:
-            stored.load_weights(trainer)
+            reuse.load_weights(trainer)
 
         weights = s.from_run or s.adapter or "no adapter"
         say(f"\n{task.name}, {len(data.test)} problems, with {weights}\n")

@@ -27,7 +27,7 @@ from experiments.baselines import METHODS, Advantage
 from experiments.figures import error_bars, save_plot
 from experiments.lab_cases import Case, Lab, make_case, sampler_chances
 from spg import Completion, Loss, LossValue, Update
-from spg_support.flags import Parser
+from spg_support.run.flags import Parser
 from tasks import InputError
 
 # ---- The estimators ----

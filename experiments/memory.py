@@ -22,11 +22,10 @@ from torch.utils._pytree import tree_leaves
 
 import spg
 from experiments.speed import CARDS, REAL_LAYERS, REAL_WIDTH, free_on, random_llada
-from spg_support import memory
-from spg_support.blocks import with_block_cache
-from spg_support.devices import GIB
-from spg_support.flags import Parser
-from spg_support.llada import Network
+from spg import with_block_cache
+from spg_support.model.gpu import GIB, fit_to_gpu
+from spg_support.model.network import Network
+from spg_support.run.flags import Parser
 
 
 class Trace(TorchDispatchMode):
@@ -108,7 +107,7 @@ def trace_card(card: int, prompt: int, cache: bool = True) -> Outcome:
     model = random_llada(REAL_WIDTH, REAL_LAYERS, "meta")
     s = spg.Settings(batch_tokens=0, rollout_tokens=0, cache=cache)
     model.recompute = True
-    memory.fit_to_gpu(model, s, free_on(card, model))
+    fit_to_gpu(model, s, free_on(card, model))
 
     # The trainer makes the gradients beforehand, and Adam keeps two more tensors of their size.
     held = sum(weight.nbytes for weight in model.parameters())

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import figures
-from spg_support.flags import Parser
+from spg_support.run.flags import Parser
 from tasks import InputError, Problem, read_problems
 
 # The key in metrics.jsonl, and its panel's title.

@@ -18,7 +18,7 @@ from typing import Any
 
 from experiments import figures
 from spg_support.errors import InputError
-from spg_support.flags import Parser
+from spg_support.run.flags import Parser
 
 Seeds = dict[int, dict[str, Any]]  # of one variant: seed -> what `ablate.run` wrote
 Results = dict[str, Seeds]  # of one study, by variant

@@ -25,11 +25,10 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import spg
-from spg_support import devices, memory
-from spg_support.blocks import BlockCache, steps_per_block
-from spg_support.flags import Parser
-from spg_support.llada import EVERYWHERE, Network
-from spg_support.text import valid_tokens
+from spg import BlockCache, steps_per_block, valid_tokens
+from spg_support.model import gpu
+from spg_support.model.network import EVERYWHERE, Network
+from spg_support.run.flags import Parser
 from tasks import Splits, Task
 
 EOS = 0
@@ -155,7 +154,7 @@ def random_llada(width: int, layers: int, device: str) -> Network:
 
 def free_on(card: int, model: Network) -> float:
     """The bytes that a GPU has free once this model is loaded."""
-    return CARDS[card] * devices.GIB - sum(weight.nbytes for weight in model.parameters())
+    return CARDS[card] * gpu.GIB - sum(weight.nbytes for weight in model.parameters())
 
 
 def settings_for(case: Case, flags: argparse.Namespace, model: Network) -> spg.Settings:
@@ -165,13 +164,13 @@ def settings_for(case: Case, flags: argparse.Namespace, model: Network) -> spg.S
     s.rollout_tokens = 0
 
     if flags.device == "cuda":
-        devices.avoid_cudnn_attention()
+        gpu.avoid_cudnn_attention()
         real = model
-        free = float(devices.free_bytes())
+        free = float(gpu.free_bytes())
     else:
         real = random_llada(REAL_WIDTH, REAL_LAYERS, "meta")
         free = free_on(getattr(flags, "gpu", DEFAULT_CARD), real)
-    memory.fit_to_gpu(real, s, free)
+    gpu.fit_to_gpu(real, s, free)
 
     # Every row has one length, so either all backward passes recompute or none does.
     one_completion = s.copies * (case.prompt + s.gen_length)

@@ -1,4 +1,13 @@
-"""The plumbing under spg.py and tasks.py: what any training script needs, with a file for each job.
+"""What the command adds to spg.py. Imports run one way:
 
-Nothing here imports either script when it runs. Under `python spg.py` that would load it twice.
+    run  ->  model
+     |
+     +--->  data  ->  grading
+
+`run` and `model` may import spg.py, and tasks.py imports `data` and `grading`, which load no torch.
+The files beside this one are shared by all. The package is internal: programs use spg and tasks.
 """
+
+from spg_support import moved
+
+globals().update(moved.old_modules())

@@ -2,37 +2,18 @@
 
 import os
 import sys
-from collections.abc import Iterable
-from typing import Any
+from dataclasses import Field
 
 from tqdm import tqdm
 
-from spg_support.ranks import RANK
+from spg_support.moved import forwarder
 
-
-def progress(items: Iterable | None = None, label: str | None = None, **options: Any) -> tqdm:
-    """A progress bar. In a log it is a plain line, twice a minute and at its end."""
-    usual: dict[str, Any] = {"desc": label, "disable": RANK > 0}
-    if not sys.stderr.isatty():
-        usual["position"] = 0  # Any other takes escape codes, which only a terminal understands.
-    if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
-        usual |= {"file": LogLines(), "mininterval": 30, "maxinterval": 30}
-        if options.get("leave") is False:  # Such a bar is of interest only if it lasts.
-            usual["delay"] = 30
-    return tqdm(items, **(usual | options))
-
-
-class LogLines:
-    """A file for tqdm, which gives each drawing of a bar its own line, and ignores the wiping."""
-
-    def write(self, text: str) -> None:
-        if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
+__getattr__ = forwarder("console")
 
 
 def say(text: str) -> None:
     """Print a line. A model may write characters that the terminal lacks, and those become ?."""
-    if RANK > 0:
+    if os.getenv("RANK", "0") != "0":
         return
     encoding = sys.stdout.encoding or "utf-8"
     with tqdm.external_write_mode():  # Take any bar off the screen meanwhile.
@@ -53,3 +34,8 @@ def excerpt(text: str, most: int = 400) -> str:
         return line
     half = most // 2
     return f"{line[:half]} [...] {line[-half:]}"
+
+
+def dashed(setting: Field) -> str:
+    """A setting as its flag is typed."""
+    return "--" + setting.name.replace("_", "-")

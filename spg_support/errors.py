@@ -1,6 +1,7 @@
 """Faults that the user can mend, each told in one line."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -23,3 +24,22 @@ def check_fit(source: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) 
 
 def shape_or_value(entry: Any) -> Any:
     return getattr(entry, "shape", entry)
+
+
+@contextmanager
+def reading(source: str) -> Iterator[None]:
+    """Blame `source` for what goes wrong. The Hub, JSON and safetensors each fail in many ways."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        reason = f"{source} cannot be loaded: {type(error).__name__}: {error}"
+        raise InputError(reason.splitlines()[0]) from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError, which only its allocator's name gives away."""
+    if type(error).__name__.endswith("MemoryError"):  # Python's, or torch's OutOfMemoryError
+        return True
+    return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)

@@ -10,7 +10,7 @@ from helpers import LETTERS, best_at_validation, lines, outcome, run
 
 import spg
 from experiments import baselines, evaluate
-from spg_support import launch, preflight
+from spg_support.run import check, launch
 from tasks import Splits
 
 NO_SIGNAL = replace(LETTERS, reward=lambda problem, text: 0.25)
@@ -52,7 +52,7 @@ def test_the_projections_by_hand_and_against_a_real_run(llada, tmp_path, monkeyp
     class Clock:  # Whatever is timed takes an hour.
         perf_counter = itertools.count(step=3600).__next__
 
-    monkeypatch.setattr(preflight, "time", Clock)
+    monkeypatch.setattr(check, "time", Clock)
     flags = ["--model", llada, "--prompts", 16, "--rounds", 5, "--lora-rank", 64, "--out", tmp_path]
     figures = run(*flags, "--check")
 
@@ -101,7 +101,7 @@ def test_a_run_with_no_signal_says_so(tmp_path, capsys):
 
 def test_the_adapter_is_written_only_when_the_best_round_changes(llada, tmp_path, monkeypatch):
     written = []
-    monkeypatch.setattr("spg_support.run.save_adapter", lambda *_: written.append(1))
+    monkeypatch.setattr("spg_support.run.history.save_adapter", lambda *_: written.append(1))
     task = best_at_validation(2)
     run("--model", llada, "--eval-every", 1, "--save-every", 1, "--out", tmp_path, task=task)
     assert len(written) == 2

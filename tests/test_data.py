@@ -19,10 +19,10 @@ import pytest
 
 import spg
 import tasks
-from spg_support import downloads
-from spg_support.downloads import download
+from spg_support.data import downloads
+from spg_support.data.downloads import download
+from spg_support.data.splits import loader
 from spg_support.errors import InputError
-from spg_support.splits import loader
 from tasks import TASKS
 
 # Every valid Sudoku grid, built without the product's solver: rows, then pairs of rows, then grids.
@@ -145,7 +145,7 @@ def test_the_papers_test_files_are_kept_out_of_training(shared):
 def test_paper_names_the_papers_test_file(shared, monkeypatch, write, name, file, size, is_tiny):
     """Only the transfer is replaced, so the file must pass the check of its pinned checksum."""
     path = shared / "data" / file
-    monkeypatch.setattr(downloads, "fetch", lambda url, label: path.read_bytes())
+    monkeypatch.setattr(downloads, "urlopen", lambda url, timeout: path.open("rb"))
     task = TASKS[name].for_tiny() if is_tiny else TASKS[name]
     train_file = write(questions(range(9))) if name in ("gsm8k", "math") else ""
 

@@ -15,7 +15,8 @@ from helpers import LETTERS, gradient, make_trainer, run
 import spg
 from experiments import memory as traces
 from experiments.speed import CARDS
-from spg_support import devices, launch, loading, memory
+from spg_support.model.gpu import GIB, fit_to_gpu
+from spg_support.run import launch
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, "set_device", lambda number: None)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gib * 2**30, gib * 2**30))
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_bf16_supported)
-        monkeypatch.setattr(launch, "load_llada", lambda name, *_: loading.load_llada(name))
+        monkeypatch.setattr(launch, "load_llada", lambda name, *_: spg.load_llada(name))
         # With CUDA available, the optimiser asks whether a CUDA graph is being captured.
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         if hasattr(torch, "accelerator"):  # Newer versions of torch ask through this instead.
@@ -166,6 +167,30 @@ def test_any_other_runtime_error_keeps_its_traceback(tmp_path):
         run("--tiny", "--out", tmp_path, loss=lambda *_: torch.ones(2) + torch.ones(3))
 
 
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("asked_for, used", [("", 1), ("2", 2)])
+def test_a_tiny_run_begins_on_one_thread_unless_told(
+    two_threads, monkeypatch, tmp_path, asked_for, used
+):
+    monkeypatch.setenv("OMP_NUM_THREADS", asked_for)
+    counts = set()
+
+    def reward(problem, text):
+        counts.add(torch.get_num_threads())
+        return 0
+
+    task = replace(LETTERS, reward=reward)
+    run("--tiny", "--warm-steps", 0, "--eval-only", "--out", tmp_path, task=task)
+    assert counts == {used}
+    assert torch.get_num_threads() == 2
+
+
 # ---- Prompts for models that are not chat models ----
 
 
@@ -193,14 +218,14 @@ def test_only_a_pass_that_would_not_fit_is_recomputed(llada):
     def passes_through_a_layer(free_bytes, **changes):
         trainer, calls = make_trainer(llada, batch_tokens=0, **changes), []
         trainer.model.recompute = True
-        memory.fit_to_gpu(trainer.model, trainer.settings, free_bytes)
+        fit_to_gpu(trainer.model, trainer.settings, free_bytes)
         trainer.model.blocks[0].register_forward_pre_hook(lambda *_: calls.append(1))
         trainer.update([spg.Completion([1, 2], [3, 4, 5], 1.0, 0)], 1, 0, lr=0)
         return len(calls), gradient(trainer)
 
-    roomy, cramped = passes_through_a_layer(2 * devices.GIB), passes_through_a_layer(0)
+    roomy, cramped = passes_through_a_layer(2 * GIB), passes_through_a_layer(0)
     assert (roomy[0], cramped[0]) == (1, 2)
-    assert passes_through_a_layer(2 * devices.GIB, recompute=True)[0] == 2
+    assert passes_through_a_layer(2 * GIB, recompute=True)[0] == 2
     torch.testing.assert_close(roomy[1], cramped[1])
 
 

@@ -9,7 +9,7 @@ import torch
 from helpers import LETTERS, ROOT, lines, make_trainer, run, start
 
 import spg
-from spg_support import display, pictures
+from spg_support.run import panels, screen
 
 SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
 
@@ -17,8 +17,8 @@ SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
 def test_a_grid_by_hand(monkeypatch):
     finished = [*"Row 1 ", "<ans", "wer>", *"1234\n3412\n2143\n4311", "</", "answer>", "7"]
     pieces = finished[:8] + [None, None] + finished[10:]
-    panels = [pictures.Panel("mine", pieces, finished, ("R 1",)), pictures.Panel("b", ["4"], ["4"])]
-    assert pictures.draw(SUDOKU, panels, with_problem=True).split("\n") == [
+    shown = [panels.Panel("mine", pieces, finished, ("R 1",)), panels.Panel("b", ["4"], ["4"])]
+    assert panels.draw(SUDOKU, shown, with_problem=True).split("\n") == [
         "puzzle    mine      b",
         "1 . 3 .   # # 3 4   1 digits",
         ". 4 . 2   3 4 1 2",
@@ -29,7 +29,7 @@ def test_a_grid_by_hand(monkeypatch):
 
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert "4 3 \033[1;31m1*\033[0m1" in pictures.draw(SUDOKU, panels)
+    assert "4 3 \033[1;31m1*\033[0m1" in panels.draw(SUDOKU, shown)
 
 
 def test_the_group_that_is_shown_is_the_one_that_was_trained_on(tmp_path, capsys):
@@ -69,7 +69,7 @@ def test_the_group_that_is_shown_is_the_one_that_was_trained_on(tmp_path, capsys
 
 def test_each_step_of_a_denoising_reveals_two_tokens_and_changes_none(llada):
     trainer = make_trainer(llada)
-    denoising = display.denoise(trainer, {"question": "a"})
+    denoising = screen.denoise(trainer, {"question": "a"})
     assert [step.count(None) for step in denoising.steps] == [8, 6, 4, 2, 0]
     for step in denoising.steps:
         assert all(piece in (None, last) for piece, last in zip(step, denoising.steps[-1]))

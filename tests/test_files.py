@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from examples import code_task
-from spg_support import files
+from spg_support.data import files
+from spg_support.data.files import read_problems, reads
+from spg_support.data.parsers import get
 from spg_support.errors import InputError
-from spg_support.files import read_problems, reads
-from spg_support.parsers import get
 from tasks import TASKS
 
 SAMPLES = Path(__file__).with_name("files")  # model-written

@@ -95,21 +95,6 @@ def test_a_switch_that_is_on_by_default_can_be_turned_off(flags, wanted):
     assert spg.parse_flags(argv=flags.split(), kind=Mine)[1].polish is wanted
 
 
-def test_imports_run_one_way():
-    code = """
-import importlib, pkgutil, sys
-import tasks, spg_support
-assert "torch" not in sys.modules
-del sys.modules["tasks"]
-for module in pkgutil.iter_modules(spg_support.__path__):
-    importlib.import_module(f"spg_support.{module.name}")
-assert not {"spg", "tasks"} & set(sys.modules)
-"""
-    process = start("-c", code)
-    errors = process.communicate()[1]
-    assert process.returncode == 0, errors
-
-
 def test_importing_and_help_load_no_model_and_write_nothing(tmp_path):
     code = "import sys, spg; assert 'transformers' not in sys.modules; print('quiet'); spg.main()"
     said, errors = start("-c", code, "--help", cwd=tmp_path).communicate()

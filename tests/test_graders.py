@@ -9,10 +9,10 @@ from fractions import Fraction
 
 import pytest
 
-from spg_support.answers import find_answer, plain
+from spg_support.data.files import read_problems
 from spg_support.errors import InputError
-from spg_support.expressions import value_of
-from spg_support.files import read_problems
+from spg_support.grading.answers import find_answer, plain
+from spg_support.grading.expressions import value_of
 from tasks import TASKS
 
 SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}  # 9 blanks

@@ -6,7 +6,7 @@ from helpers import outcome, run
 from torch import nn
 
 import spg
-from spg_support.optimizers import Muon, orthogonalise
+from spg_support.model.muon import Muon, orthogonalise
 
 SHAPES = [(12, 12), (24, 8), (8, 24)]
 

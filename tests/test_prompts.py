@@ -8,8 +8,8 @@ import re
 import pytest
 import regex
 
-from spg_support.answers import find_answer, find_digits
-from spg_support.files import read_problems
+from spg_support.data.files import read_problems
+from spg_support.grading.answers import find_answer, find_digits
 from tasks import FORMAT, SUDOKU, TASKS, load_sudoku, worked_example
 
 # The pieces into which a tokenizer like LLaDA's first cuts a text. Most become one token.

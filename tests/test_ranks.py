@@ -13,7 +13,7 @@ from helpers import LETTERS, gradient, lines, make_trainer, outcome, run, start
 from safetensors.torch import load_file, save_file
 
 import spg
-import spg_support
+from spg_support.run import command, launch
 
 PROBLEMS = [
     {"question": text} for text in ("a", "dull", "bcdefg", "dull", "hi")
@@ -38,14 +38,14 @@ def one_round(llada, task, problems, batch_tokens):
 def be_a_rank(llada, folder):
     joinings, join = [], torch.distributed.init_process_group
     torch.distributed.init_process_group = lambda *a, **k: joinings.append(k) or join(*a, **k)
-    with spg_support.ranks.joined("cpu"):
+    with launch.joined("cpu"):
         assert joinings[0]["timeout"] > timedelta(hours=1)
         work_as_a_rank(llada, folder)
 
 
 def work_as_a_rank(llada, folder):
     run("--model", llada, "--check")
-    assert "on each node" in spg_support.failures.resume_command(spg.Settings())
+    assert "on each node" in command.resume_command(spg.Settings())
     graded, written, replace_file = [], [], Path.replace
     Path.replace = lambda self, target: written.append(target.name) or replace_file(self, target)
     counting = replace(

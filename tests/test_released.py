@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import spg
 from experiments import baselines
-from spg_support.answers import find_digits
+from spg_support.grading.answers import find_digits
 from tasks import TASKS
 
 RELEASED = Path(__file__).with_name("released")
@@ -216,3 +216,14 @@ def test_a_stored_run_can_be_asked_and_tested(stored, name, task, ask):
     if name == "lora":
         ours, theirs = (load_file(f"{f}/adapter/adapter_model.safetensors") for f in ("test", name))
         assert ours.keys() == theirs.keys() and all(ours[k].equal(theirs[k]) for k in ours)
+
+
+def test_fill_block_takes_the_dice_and_the_cached_model_of_the_release(llada):
+    model, block = spg.load_llada(llada)[0], slice(2, 6)
+    ids, is_real = spg.pad(model, [[1, 2]], [[]], 4)
+    dice = spg.Dice.roll(1, 2, range(2, 6), [7], ids.device)
+    cached = spg.with_block_cache(model, block)
+    filled = spg.fill_block(cached, ids, is_real, block, [2, 2], dice, 1.0, False)
+    assert filled[:, block].equal(spg.generate(model, [[1, 2]], 4, 2, 4, 1.0, True, seeds=[7]))
+    with pytest.raises(spg.InputError, match="multiple"):
+        spg.generate(model, [[1, 2]], 5, 2, 4)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import spg
 import tasks
-from spg_support import checkpoint
+from spg_support.run import checkpoint
 from tasks import TASKS
 
 # ---- fit ----

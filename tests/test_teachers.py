@@ -56,10 +56,9 @@ def shown(monkeypatch):
     def update(trainer, batch, round, number, lr):
         for completion in batch:
             answers.append(trainer.tokenizer.decode(completion.tokens))
-        return {}
+        return []
 
     monkeypatch.setattr(spg.Trainer, "update", update)
-    monkeypatch.setattr(spg, "mean_figure", lambda figures, name: 0)
     return answers
 
 

@@ -11,7 +11,8 @@ from helpers import LETTERS, lines, make_trainer, run
 
 import spg
 from experiments.ablate import shuffled_advantages
-from tasks import TASKS, Splits
+from tasks import TASKS, Splits, Task
+from test_spg import MASK, SETTINGS, Digits, Toy
 
 PROBLEMS = [{"question": "a"}, {"question": "bc"}]
 FILES = {
@@ -93,6 +94,26 @@ def test_the_tiny_model_learns_from_rewards_and_not_from_shuffled_ones(tmp_path,
         rewards = [row["reward"] for row in lines(out / "metrics.jsonl")]
         gains.append(fmean(rewards[-3:]) - fmean(rewards[:3]))
     assert gains[0] > 0.15 > gains[1]
+
+
+def test_training_ends_on_the_weights_that_did_best_on_validation(tmp_path):
+    """Validation wants the answer that the model starts with, and training teaches the opposite."""
+    model = Toy(1)
+    model.teach([MASK], position=0, chances=[0.7, 0.3, 0])
+    zero = [{"answer": "0"}]
+    one = [{"answer": "1"}]
+    splits = Splits(train=one, validation=zero, test=one)
+
+    def is_correct(problem, text):
+        return text == problem["answer"]
+
+    task = Task("digit", lambda *_: splits, lambda p: p["answer"], is_correct, is_correct)
+    settings = replace(SETTINGS, gen_length=1, block_length=1, lr=0.1, rounds=10, eval_every=1)
+    summary = spg.train(task, model, Digits(), settings=replace(settings, out=str(tmp_path)))
+
+    # The logits start log(0.7 / 0.3) = 0.85 apart, and each of the two moves by about lr a round.
+    assert summary["best_round"] == 4
+    assert 0.5 < model.probabilities([MASK])[0, 0] < 0.55
 
 
 def test_the_metrics_show_a_collapse(llada):

@@ -1,0 +1,117 @@
+"""Being a command: failing in one line, and printing commands that the user can paste."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from spg import RANKS, Settings
+from spg_support.errors import InputError, RewardError, is_out_of_memory
+from spg_support.run.checkpoint import CHECKPOINT_FILE
+from spg_support.task import Splits, Task
+
+IS_ONE_NODE = int(os.getenv("LOCAL_WORLD_SIZE", RANKS)) == RANKS
+
+# Whether the run was started by a command, and not by a program's call to `fit`.
+IS_COMMAND = ContextVar("IS_COMMAND", default=False)
+
+
+@contextmanager
+def one_line_failures(s: Settings) -> Iterator[None]:
+    """Exit with one line on bad input, a full disk, a lack of memory or Ctrl-C."""
+    was_command = IS_COMMAND.set(True)
+    try:
+        with sigterm_as_ctrl_c():
+            yield
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:  # A full disk names no file, so we name the folder.
+        sys.exit(f"error: {error}; any checkpoint in --out {s.out} is unharmed")
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        sys.exit(f"error: out of memory; {ways_to_save_memory(s)}")
+    except KeyboardInterrupt:
+        sys.exit(f"\nStopped. To go on: {resume_command(s)}")
+    finally:
+        IS_COMMAND.reset(was_command)
+
+
+@contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    """A cluster's time limit sends SIGTERM. Only the main thread may handle signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
+
+
+@contextmanager
+def ordinary_exceptions() -> Iterator[None]:
+    """In a program, a bug in a reward should come up as itself, with its own traceback."""
+    try:
+        yield
+    except RewardError as error:
+        raise error.__cause__ or error from None
+
+
+def ways_to_save_memory(s: Settings) -> str:
+    batch_tokens = s.batch_tokens or type(s).batch_tokens
+    rollout_tokens = s.rollout_tokens or type(s).rollout_tokens
+    advice = f"lower --batch-tokens {batch_tokens} or --rollout-tokens {rollout_tokens}"
+    return advice if s.recompute or s.tiny else f"{advice}, or add --recompute"
+
+
+def resume_command(s: Settings) -> str:
+    flags = []
+    if not (s.resume or s.check or s.ask) and Path(s.out, CHECKPOINT_FILE).exists():
+        flags = ["--out", s.out, "--resume"]
+
+    # torchrun starts us as `python -u script ...`, and does not tell us all of its own flags.
+    if not IS_ONE_NODE:
+        return f"on each node, the same command again {shlex.join(flags)}"
+    if RANKS > 1:
+        return shlex.join(["torchrun", f"--nproc-per-node={RANKS}", *sys.orig_argv[2:], *flags])
+    return shlex.join([*sys.orig_argv, *flags])
+
+
+def program() -> list[str]:
+    """The words of the command that come before its flags, such as `python spg.py`."""
+    flag_count = len(sys.argv) - 1
+    return sys.orig_argv[: len(sys.orig_argv) - flag_count]
+
+
+def how_to_ask(task: Task, s: Settings, data: Splits) -> str:
+    """The command, or in a program the call, that asks the model with which a run has ended."""
+    if not s.eval_only:
+        source: dict[str, Any] = {"from_run": s.out}
+    elif s.from_run:
+        source = {"from_run": s.from_run, "last": s.last}
+    else:
+        source = {"tiny": s.tiny, "model": s.model, "adapter": s.adapter}
+    example = task.asking.example if task.asking else json.dumps(data.test[0], default=str)
+    given = {name: value for name, value in source.items() if value} | {"ask": example}
+
+    if not IS_COMMAND.get():
+        keywords = ", ".join(f"{name}={value!r}" for name, value in given.items())
+        return f"spg.fit(task, {keywords})"
+
+    words = program()
+    if "from_run" not in given:
+        words += ["--task", task.name]
+    for name, value in given.items():
+        words.append("--" + name.replace("_", "-"))
+        if value is not True:
+            words.append(value)
+    return shlex.join(words)

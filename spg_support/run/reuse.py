@@ -1,0 +1,159 @@
+"""Taking up a stored run again, with --resume or --from-run: its settings, then its weights."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from spg import Settings, Trainer
+from spg_support.console import dashed, say
+from spg_support.errors import InputError, check_fit, reading
+from spg_support.model import lora
+from spg_support.model.network import copy_weights
+from spg_support.run import checkpoint
+from spg_support.run.checkpoint import CHECKPOINT_FILE
+from spg_support.task import Task
+
+# ---- Its settings ----
+
+CHANGEABLE_GROUPS = ("run", "memory")
+NOT_STORED = ("out", "resume", "eval_only", "check", "ask")  # They belong to a command alone.
+STARTING_POINTS = ("adapter", "from_run", "last")  # where a run's first weights came from
+
+# Checkpoints of version 0.1.0 hold no changeable settings, so they get that version's defaults.
+FIRST_DEFAULTS = {"eval_every": 25, "save_every": 10, "batch_tokens": 8192, "rollout_tokens": 16384}
+FIRST_DEFAULTS |= {"log_completions": 0}
+FIRST_TINY_DEFAULTS = FIRST_DEFAULTS | {"eval_every": 0, "save_every": 40, "rounds": 5}
+
+# The same for the tasks whose own `tiny_defaults` differ from that version's.
+FIRST_TINY_TASK_DEFAULTS = {
+    "math": {"rounds": 1000},
+    "sudoku": {"rounds": 80},
+    "countdown": {"rounds": 160},
+}
+
+
+def fixed_flags(s: Settings) -> dict[str, Any]:
+    """By flag, the settings that decide what a run learns."""
+    return {
+        dashed(setting): getattr(s, setting.name)
+        for setting in fields(s)
+        if setting.metadata["group"] not in CHANGEABLE_GROUPS
+    }
+
+
+def changeable_flags(s: Settings) -> dict[str, Any]:
+    return {
+        dashed(setting): getattr(s, setting.name)
+        for setting in fields(s)
+        if setting.metadata["group"] in CHANGEABLE_GROUPS and setting.name not in NOT_STORED
+    }
+
+
+def stored_settings(folder: str, tasks: dict[str, Task], kind: type[Settings]) -> dict[str, Any]:
+    """By field, the settings of the run in a folder, and its "task" if that is one of `tasks`."""
+    try:
+        state = checkpoint.read_state(Path(folder, CHECKPOINT_FILE))
+    except InputError:
+        return {}  # The run reports it, when it opens the checkpoint.
+
+    # A fixed setting that the checkpoint lacks is younger than it. Every new setting's own default
+    # gives the behaviour from before it existed, whatever a task or the tiny model prefers.
+    by_flag = fixed_flags(kind()) | state["fixed"] | state.get("changeable", {})
+    stored = {f.name: by_flag[dashed(f)] for f in fields(kind) if dashed(f) in by_flag}
+
+    task_name = by_flag["--task"]
+    if task_name in tasks:
+        stored["task"] = task_name
+        if "changeable" not in state:
+            stored = first_defaults(tasks[task_name], stored["tiny"]) | stored
+    return stored
+
+
+def inherited_settings(folder: str, tasks: dict[str, Task], kind: type[Settings]) -> dict[str, Any]:
+    """What --from-run takes over: the task, and the settings of the model and the sampler."""
+    names = {f.name for f in fields(kind) if f.metadata["group"] in ("model", "sampler")}
+    names = (names | {"task"}) - set(STARTING_POINTS)
+    stored = stored_settings(folder, tasks, kind)
+    return {name: value for name, value in stored.items() if name in names}
+
+
+def first_defaults(task: Task, is_tiny: bool) -> dict[str, Any]:
+    """The changeable settings that version 0.1.0 gave a task."""
+    if not is_tiny:
+        return FIRST_DEFAULTS | task.defaults
+    own = FIRST_TINY_TASK_DEFAULTS.get(task.name, task.for_tiny().defaults)
+    return FIRST_TINY_DEFAULTS | own
+
+
+def check_unchanged(
+    s: Settings, now: dict[str, Any], stored: dict[str, Any], has_weights: bool
+) -> None:
+    """Refuse to resume with other fixed settings, or other data, than the checkpoint's."""
+    own_defaults = {dashed(setting): setting.default for setting in fields(s)}
+    wanted = {key: own_defaults.get(key) for key in now} | stored
+
+    # A model that the caller brings has no name to compare. Its weights' shapes are checked later.
+    if not s.model and not s.tiny:
+        wanted["--model"] = ""
+
+    # Once the checkpoint has weights, it does not matter where they first came from.
+    if has_weights:
+        wanted |= {flag: now[flag] for flag in ("--adapter", "--from-run")}
+    check_fit("--resume: this command", now, wanted)
+
+
+# ---- Its weights ----
+
+
+def load_weights(trainer: Trainer) -> None:
+    """Give the trainer the best weights of --from-run, or with --last its latest."""
+    s = trainer.settings
+    state, tensors = checkpoint.load(Path(s.from_run, CHECKPOINT_FILE), "--from-run")
+
+    # A run that was stopped before its first validation has only its latest weights.
+    if state["best_round"] and not s.last:
+        weights = checkpoint.of_kind(tensors, "best")
+        say(f"Starting from the best weights of {s.from_run}: round {state['best_round']}")
+    else:
+        weights = checkpoint.of_kind(tensors, "now")
+        say(f"Starting from the last weights of {s.from_run}: round {len(state['metrics'])}")
+
+    copy_weights(f"--from-run {s.from_run}", weights, trainer.weights)
+
+
+def resumes_with_weights(s: Settings) -> bool:
+    """Such a run has no more need of the --adapter or the --from-run that it began with."""
+    path = Path(s.out, CHECKPOINT_FILE)
+    return s.resume and path.exists() and checkpoint.read_state(path)["before"] is not None
+
+
+def adapter_config(s: Settings) -> dict[str, Any] | None:
+    """The shape of the adapter, if a stored run is going to give its weights."""
+    if resumes_with_weights(s):
+        folder, flag = Path(s.out), "--resume"
+    elif s.from_run:
+        folder, flag = Path(s.from_run), "--from-run"
+    else:
+        return None
+
+    state = checkpoint.read_state(folder / CHECKPOINT_FILE, flag)
+    if state.get("lora"):
+        return state["lora"]
+
+    # Version 0.1.0 did not store the config. A new adapter's follows from the settings.
+    fixed = state["fixed"]
+    if not fixed["--adapter"]:
+        return lora.config_for(fixed["--lora-rank"], fixed["--lora-alpha"], lora.TARGETS)
+
+    # Any other is in the run's own adapter once it has one, and in the adapter that it began with.
+    for place in (folder / "adapter", s.adapter or fixed["--adapter"]):
+        path = Path(place, lora.CONFIG_FILE)
+        if path.exists():
+            with reading(f"{flag}: {path}"):
+                config = json.loads(path.read_bytes())
+                return lora.config_for(config["r"], config["lora_alpha"], config["target_modules"])
+    raise InputError(
+        f"{flag}: {folder} began with the adapter {fixed['--adapter']}, whose {lora.CONFIG_FILE}"
+        " it still needs. If that folder has moved, name it with --adapter"
+    )
