@@ -546,8 +546,8 @@ TASKS = {
             "prompts": 6,
             "copies": 8,  # With few copies, few tokens are masked twice, and the bounds are alike.
             "beta": 4.0,
-            "omega": 1.0,
-            "lr": 2e-3,
+            "omega": 0.8,
+            "lr": 3e-3,
             "lr_half_life": 60,
             "gen_length": 20,
             "block_length": 20,

@@ -116,6 +116,7 @@ class Study:
 
 HEADLINE = ("spg", "d1", "wd1", "unigrpo")
 ABLATIONS = ("elbo", "eubo", "no-negatives", "random-masks")
+TWO_BLOCKS = ("two-blocks", "two-blocks-random")
 ALL = dict.fromkeys(HEADLINE, 5) | dict.fromkeys(ABLATIONS, 3)
 
 # Two updates a round, so that the baselines' ratios and clipping take part. Four blocks, so that
@@ -124,13 +125,12 @@ SUDOKU = "--updates 2 --prompts 8 --lr-half-life 40 --block-length 5 --denoise-s
 
 USUAL_STUDIES = ["laptop", "methods"]
 STUDIES = {
-    # `python spg.py --task sudoku` as it is, and with one thing changed. Its omega is 1, so
-    # here "spg" is the pure EUBO, and "omega=0.5" is the paper's mixture.
+    # `python spg.py --task sudoku` as it is, and with one thing changed. Its omega is 0.8.
     "laptop": Study(
         start="one-clue",
         flags="",
-        seeds=dict.fromkeys(["spg", "elbo", "shuffled-rewards"], 5)
-        | dict.fromkeys(["omega=0.5", "shuffled-elbo", "cache"], 3),
+        seeds=dict.fromkeys(["spg", "elbo", "eubo", "shuffled-rewards", *TWO_BLOCKS], 5)
+        | dict.fromkeys(["shuffled-elbo", "cache"], 3),
         learning_rates=(TASKS["sudoku"].tiny_defaults["lr"],),
     ),
     # The same start, with each variant at its own best rate.
@@ -138,7 +138,7 @@ STUDIES = {
         start="one-clue",
         flags="",
         seeds=dict.fromkeys([*HEADLINE, "no-negatives", *SWEEPS, "two-blocks-random"], 3)
-        | {"elbo": 5},
+        | {"elbo": 5, "eubo": 5},
         learning_rates=(7e-5, 2e-4, 7e-4, 2e-3, 6e-3, 2e-2),
         first_rates=(7e-4, 2e-3),
         tuning_seed=100,

@@ -32,10 +32,10 @@ ELBO = Line("laptop", "elbo", "No upper bound (--omega 0)", "C3")
 TUNED_ELBO = Line("methods", "elbo", "No upper bound, at its own best rate", "C1", "--")
 EXPLAINED = [
     Line("laptop", "elbo", "ELBO", "C3"),
-    Line("laptop", "omega=0.5", "Mixture", "C2"),
-    Line("laptop", "spg", "EUBO", "C0"),
+    Line("laptop", "spg", "Mixture (the default)", "C0"),
+    Line("laptop", "eubo", "EUBO", "C2"),
     Line("laptop", "shuffled-elbo", "ELBO, shuffled rewards", "C3", ":"),
-    Line("laptop", "shuffled-rewards", "EUBO, shuffled rewards", "C0", ":"),
+    Line("laptop", "shuffled-rewards", "Mixture, shuffled rewards", "C0", ":"),
 ]
 PANELS = {
     "grid_accuracy": "Valid grids, %",
