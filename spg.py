@@ -99,6 +99,9 @@ def block_masks(
     The imitation is loose. The holes fall at random, and earlier blocks get a few, as a
     regulariser. The bounds will score the later blocks too, since one forward pass predicts all.
 
+    With a single block, this is `random_masks`. The tiny Sudoku run has just one, because it learns
+    worse with two. examples/sorting.py has two, and LLaDA has eight.
+
     Departure: we choose each block equally often. The authors' code favours the early ones.
     """
     # The copies take turns through the shuffled blocks, so they differ while there are enough.
@@ -583,6 +586,7 @@ class Settings:
     log_completions: int = flag("run", 10, "rounds between files of rollouts; 0 means never")
     muon: bool = flag("method", False, "optimise the blocks' matrices with Muon, not AdamW")
     teacher: str = flag("model", "", "whom tiny Sudoku's warm start imitates: one-clue or habit")
+    first: bool = flag("model", False, "with --from-run, go back to where that tiny run began RL")
 
 
 Problem = dict[str, Any]  # whatever a task needs to know, such as a question and its answer
@@ -842,6 +846,7 @@ def warm_start(
     student = Trainer(task, trainer.model, trainer.tokenizer, plain, pretraining_loss)
 
     rng = Random(f"warm start {s.seed}")
+    longest = 0
     bar = progress(range(s.warm_steps), "warm start")
     for step in bar:
         batch = []
@@ -849,6 +854,7 @@ def warm_start(
             prompt = student.encode(task.prompt(problem))
             demonstration = teacher(problem, rng)
             answer = student.tokenizer.encode(demonstration, add_special_tokens=False)
+            longest = max(longest, len(answer))
 
             # Just here all L tokens count as valid, so that the model learns to pad with EOS.
             answer += [student.model.eos_id] * s.gen_length
@@ -862,6 +868,9 @@ def warm_start(
         mine = [batch[i] for i in my_share(len(batch))]
         figures = student.update(mine, round=0, number=step, lr=lr)
         bar.set_postfix(elbo=mean_figure(figures, "elbo"), refresh=False)
+
+    if longest > s.gen_length and RANK == 0:
+        print(f"Warning: demonstrations of up to {longest} tokens were cut to --gen-length.")
 
 
 # ---- 7. Small helpers ----

@@ -30,7 +30,7 @@ from spg_support.data.grids import (
     solutions,
 )
 from spg_support.data.parsers import parse_countdown, parse_gsm8k, parse_question, parse_sudoku
-from spg_support.data.splits import eval_path, loader
+from spg_support.data.splits import loader, read_test_set
 from spg_support.grading import answers, equivalence, expressions, prose, spelling
 from spg_support.grading.answers import (
     before_end,
@@ -310,8 +310,9 @@ def results_of_two(a: int, b: int) -> list[int]:
 def load_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
     """Split by grid, not by puzzle: there are only 288, and a model could learn them by heart."""
     grids = Random(0).sample(all_grids(), 288)
+    notes: list[str] = []
     if eval_file:
-        test = read_problems(eval_path(eval_file, downloader(SUDOKU_TEST)), parse_sudoku)
+        test = read_test_set(eval_file, downloader(SUDOKU_TEST), parse_sudoku, notes)
     else:
         test = sudoku_problems(grids[:88], count=256, blanks=range(7, 10))
 
@@ -334,6 +335,7 @@ def load_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
         share=lambda grid: 0 if grid in shown else 22,  # so validation's 256 use up only 12 grids
     )
     splits = load(train_file, "", is_training)  # `test` already holds the user's test file
+    splits.notes += notes
     splits.preamble = SUDOKU_RULES + "".join(worked_example(example) for example in examples)
     if not has_enough:
         splits.notes.append(
@@ -523,7 +525,7 @@ def question_key(problem: Problem) -> str:
 # ---- The tasks ----
 
 # The tiny model cannot learn GSM8K or MATH. A few rounds show that the pipeline works.
-PIPELINE_CHECK = {"rounds": 5}
+PIPELINE_CHECK = {"rounds": 5, "gen_length": 24}  # room for a number in its box and tags
 
 TASKS = {
     "sudoku": Task(
@@ -585,7 +587,7 @@ TASKS = {
     ),
     "math": replace(
         question_task("math", MATH_TRAIN, MATH_TEST, math_reward, form=r"\boxed{%s}", rounds=1000),
-        tiny_defaults=PIPELINE_CHECK,
+        tiny_defaults=PIPELINE_CHECK | {"gen_length": 64},  # Its answers are formulas.
     ),
 }
 TASKS["math500"] = TASKS["math"]
@@ -595,6 +597,7 @@ TASKS["math500"] = TASKS["math"]
 
 InputError = errors.InputError
 Source = spg_support.data.splits.Source
+eval_path = spg_support.data.splits.eval_path
 rows = files.rows
 get = parsers.get
 END = answers.END

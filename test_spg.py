@@ -173,6 +173,12 @@ def test_block_masker_law():
     assert_drawn_from([second for _, second in pairs], law)
 
 
+def test_in_a_single_block_the_two_maskers_are_one():
+    for length in range(1, 9):
+        arguments = (length, 3, 8, 0.15)
+        assert spg.block_masks(Random(0), *arguments) == spg.random_masks(Random(0), *arguments)
+
+
 def test_copies_get_different_blocks_while_there_are_enough():
     for seed in range(50):
         masks = spg.block_masks(Random(seed), length=12, m=6, block_length=4, light=0)
@@ -267,6 +273,29 @@ def test_lowering_the_elbo_can_raise_the_likelihood_and_lowering_the_eubo_does_n
     even = two_token_toy(easy=0.8)
     assert spg_eubo(even, x, beta=1.5) < spg_eubo(model, x, beta=1.5)
     assert exact_log_likelihood(even, x) < exact_log_likelihood(model, x)
+
+
+def test_for_a_left_to_right_sampler_only_block_masks_give_the_eubo_the_right_slope():
+    """Random masks let a token be restored from the future, which this sampler never sees."""
+    x = [0, 0]
+    by_blocks = spg.block_masks(Random(0), length=2, m=2, block_length=1, light=0)
+    assert sorted(by_blocks) == [[False, True], [True, True]]
+
+    def slope(value):
+        """By the logit of `easy`, at easy = 0.9."""
+        low, high = torch.tensor([log(9) - 0.01, log(9) + 0.01]).sigmoid().tolist()
+        return (value(two_token_toy(high)) - value(two_token_toy(low))) / 0.02
+
+    def log_pi(model):
+        return log(sampler_law(model, blocks=[(0,), (1,)], keeps=[1], temperature=1)[0, 0])
+
+    def eubo_under(masks):
+        return lambda model: 2 * spg.eubo(*scored_copies(model, [x], masks), beta=2).item()
+
+    # From left to right pi = (1 - easy)^2, so the true slope is -2 easy.
+    assert slope(log_pi) == approx(-1.8, abs=0.01)
+    assert slope(eubo_under(all_masks(2))) == approx(0.18, abs=0.01)
+    assert slope(eubo_under(by_blocks)) == approx(-0.82, abs=0.01)
 
 
 @pytest.mark.parametrize("n", [2, 3, 4])
@@ -986,3 +1015,11 @@ def test_the_warm_start_masks_as_pretraining_does_with_no_blocks_and_a_clean_pro
     assert not prompt.any()
     assert first_block.mean().item() == approx(0.5, abs=0.1)
     assert second_block.mean().item() == approx(0.5, abs=0.1)
+
+
+def test_the_warm_start_says_when_it_cuts_a_demonstration(capsys):
+    trainer = make_trainer(Toy(4), warm_steps=1)
+    spg.warm_start(trainer, [PROBLEM], teacher=lambda problem, rng: "0110")
+    assert "cut" not in capsys.readouterr().out
+    spg.warm_start(trainer, [PROBLEM], teacher=lambda problem, rng: "01101")
+    assert "up to 5 tokens were cut" in capsys.readouterr().out

@@ -293,6 +293,12 @@ def main(argv: list[str] | None = None) -> None:
     if settings.method not in METHODS:
         sys.exit(f"error: --method must be one of {', '.join(METHODS)}, not {settings.method!r}")
 
+    if settings.method == "random-masks" and settings.block_length == settings.gen_length:
+        spg.say(
+            "Warning: with one block, random masks are SPG's own, so this method changes nothing."
+            " Give a shorter --block-length."
+        )
+
     loss, advantage = METHODS[settings.method]()
     spg.train(task, loss=loss, advantage=advantage, settings=settings)
 

@@ -203,7 +203,7 @@ def test_a_resumed_run_keeps_its_reference_policy(kind, tmp_path, request):
         run(tmp_path / "parts", 3, resume=True, **model)
 
 
-def test_the_command_records_its_method_and_refuses_an_unknown_one(tmp_path):
+def test_the_command_records_its_method_and_refuses_an_unknown_one(tmp_path, capsys):
     train = tmp_path / "train.csv"
     train.write_text("Puzzle,Solution\n0310200404001043,4312213434211243\n")
     test = tmp_path / "test.csv"
@@ -214,6 +214,10 @@ def test_the_command_records_its_method_and_refuses_an_unknown_one(tmp_path):
     baselines.main([*flags, "--method", "unigrpo"])
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["settings"]["method"] == "unigrpo"
+
+    assert "changes nothing" not in capsys.readouterr().out
+    baselines.main([*flags[:-1], str(tmp_path / "masks"), "--method", "random-masks"])
+    assert "with one block, random masks are SPG's own" in capsys.readouterr().out
 
     with pytest.raises(SystemExit, match="--method must be one of spg, "):
         baselines.main(["--method", "ppo"])

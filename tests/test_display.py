@@ -101,3 +101,15 @@ def test_a_log_has_no_escape_codes(tmp_path):
     said, bars = process.stdout.buffer.read(), process.stderr.buffer.read()
     assert process.wait() == 0 and b"reward=" in bars and b"One group" in said
     assert not re.search(rb"[\r\x1b]", said + bars)
+
+
+def test_validation_is_shown_and_a_low_eubo_is_explained(tmp_path, capsys):
+    def crossed(model, batch, update):
+        loss, figures = spg.spg_loss(model, batch, update)
+        return loss, figures | {"eubo": figures["elbo"] - 1} if figures else {}
+
+    run("--tiny", "--out", tmp_path / "a", loss=crossed)
+    said = capsys.readouterr().out
+    for row in lines(tmp_path / "a/metrics.jsonl")[1::2]:
+        assert f"Round {row['round']}: {row['validation_accuracy']:.1%} correct on valid" in said
+    assert said.count("Its EUBO is lower") == 2

@@ -227,3 +227,8 @@ def test_fill_block_takes_the_dice_and_the_cached_model_of_the_release(llada):
     assert filled[:, block].equal(spg.generate(model, [[1, 2]], 4, 2, 4, 1.0, True, seeds=[7]))
     with pytest.raises(spg.InputError, match="multiple"):
         spg.generate(model, [[1, 2]], 5, 2, 4)
+
+
+def test_a_run_stored_without_its_first_weights_says_so(stored):
+    with pytest.raises(spg.InputError, match="tiny has not kept its first weights"):
+        spg.fit(TASKS["sudoku"], from_run="tiny", first=True)

@@ -126,6 +126,28 @@ def test_a_run_resumes_after_its_adapter_has_gone(llada, tmp_path, is_old):
     assert weights(tmp_path / "parts", "now") == weights(tmp_path / "whole", "now")
 
 
+# ---- --first ----
+
+
+def test_the_first_weights_repeat_a_run_exactly_without_its_warm_start(tmp_path, monkeypatch):
+    run("--tiny", "--seed", 3, "--omega", 0.7, "--muon", "--rounds", 2, "--out", tmp_path / "a")
+    run("--out", tmp_path / "a", "--resume", "--rounds", 4)
+    monkeypatch.setattr(spg, "warm_start", lambda *_: pytest.fail("it has been done"))
+    run("--from-run", tmp_path / "a", "--first", "--out", tmp_path / "b")
+    assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
+
+    run("--from-run", tmp_path / "b", "--first", "--omega", 0, "--out", tmp_path / "c")
+    assert weights(tmp_path / "c", "first") == weights(tmp_path / "a", "first")
+    assert weights(tmp_path / "c", "now") != weights(tmp_path / "a", "now")
+
+
+def test_a_lora_run_keeps_no_first_weights_and_says_so(llada, tmp_path):
+    run("--model", llada, "--out", tmp_path / "a")
+    assert not weights(tmp_path / "a", "first")
+    with pytest.raises(SystemExit, match="^error: --first: .* has not kept its first weights"):
+        run("--from-run", tmp_path / "a", "--first", "--out", tmp_path / "b")
+
+
 # ---- --ask ----
 
 
@@ -137,6 +159,10 @@ def test_the_printed_command_works_and_writes_nothing(tmp_path):
     answer, errors = start(*command[1:], cwd=tmp_path).communicate()
     assert "Its answer:" in answer and "step 4" in answer, errors
     assert set(tmp_path.rglob("*")) == files
+
+    idea = shlex.split(said.splitlines()[-2].partition(": ")[2])
+    tried, errors = start(*idea[1:], cwd=tmp_path).communicate()
+    assert "began RL" in tried and "Round 40: " in tried, errors
 
 
 @pytest.mark.parametrize(

@@ -99,3 +99,10 @@ def test_an_unknown_teacher_is_refused_before_the_folder_is_taken(tmp_path):
     with pytest.raises(SystemExit, match="--teacher must be habit or one-clue, not 'oracle'"):
         run(*BRIEFLY[:3], "--teacher", "oracle", "--out", tmp_path, task=SUDOKU)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name, answer", [("gsm8k", "192000000"), ("math", r"(3, \frac{\pi}{2})")])
+def test_the_maths_teachers_have_room_for_their_answers(name, answer):
+    demonstration = TASKS[name].demonstrate({"answer": answer}, Random(0))
+    length = spg.parse_flags(TASKS[name], ["--tiny"])[1].gen_length
+    assert answer in demonstration and len(spg.TinyTokenizer().encode(demonstration)) < length

@@ -1,7 +1,8 @@
 """The checkpoint: one safetensors file, so that reading it unpickles nothing.
 
 Its header holds the format's version, a checksum, and the run's `State` as JSON. Its tensors are
-named KIND/WEIGHT. The kinds are `now`, `best` (on validation), and those of the optimiser's state.
+named KIND/WEIGHT. The kinds are `now`, `best` (on validation), those of the optimiser's state, and
+for the tiny model `first` (as RL began).
 """
 
 import json
@@ -63,6 +64,12 @@ def read_state(path: Path, flag: str = "--resume") -> State:
     """The state alone, which takes no time however large the weights are."""
     with reading(name_of(path, flag)):
         return json.loads(read_header(path, flag)["state"])
+
+
+def has_kind(path: Path, kind: str) -> bool:
+    with safetensors.safe_open(path, "pt") as file:
+        names = file.keys()
+    return any(name.startswith(f"{kind}/") for name in names)
 
 
 def read_header(path: Path, flag: str) -> dict[str, str]:

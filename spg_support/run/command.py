@@ -93,16 +93,20 @@ def program() -> list[str]:
 
 
 def how_to_ask(task: Task, s: Settings, data: Splits) -> str:
-    """The command, or in a program the call, that asks the model with which a run has ended."""
+    """What to paste in order to ask the model with which a run has ended."""
     if not s.eval_only:
         source: dict[str, Any] = {"from_run": s.out}
     elif s.from_run:
-        source = {"from_run": s.from_run, "last": s.last}
+        source = {"from_run": s.from_run, "last": s.last, "first": s.first}
     else:
         source = {"tiny": s.tiny, "model": s.model, "adapter": s.adapter}
     example = task.asking.example if task.asking else json.dumps(data.test[0], default=str)
-    given = {name: value for name, value in source.items() if value} | {"ask": example}
+    given = {name: value for name, value in source.items() if value}
+    return to_paste(task, given | {"ask": example})
 
+
+def to_paste(task: Task, given: dict[str, Any]) -> str:
+    """This program's command with these settings, or if it is no command, a call."""
     if not IS_COMMAND.get():
         keywords = ", ".join(f"{name}={value!r}" for name, value in given.items())
         return f"spg.fit(task, {keywords})"
@@ -113,5 +117,5 @@ def how_to_ask(task: Task, s: Settings, data: Splits) -> str:
     for name, value in given.items():
         words.append("--" + name.replace("_", "-"))
         if value is not True:
-            words.append(value)
+            words.append(str(value))
     return shlex.join(words)

@@ -74,7 +74,7 @@ def choose(
     """Each setting comes from the first of these that has it:
 
     1. the flags or keywords that were given;
-    2. on --resume, the checkpoint; or with --from-run, that run's model and sampler;
+    2. on --resume, the checkpoint; or with --from-run, what `inherited_settings` takes;
     3. the task's defaults, or with the tiny model its `tiny_defaults` and then TINY_DEFAULTS;
     4. on a GPU, GPU_DEFAULTS;
     5. the field's own default, which is the paper's.
@@ -85,7 +85,7 @@ def choose(
     if given.get("resume") and given.get("out"):
         stored = stored_settings(given["out"], tasks, kind)
     elif given.get("from_run"):
-        stored = inherited_settings(given["from_run"], tasks, kind)
+        stored = inherited_settings(given["from_run"], tasks, kind, given.get("first", False))
 
     # Whoever changes the number of steps means it for evaluation too, unless they say otherwise.
     chosen = stored | given

@@ -98,6 +98,11 @@ class Run:
         if self.state["before"] is None:
             self.state["before"] = self.test(trainer, self.data.test, "before")
             self.state["steps_before"] = self.denoise_example(trainer)
+
+            # These spare an experiment the warm start. An adapter's first weights cost nothing to
+            # make again, and would add 0.7 GB.
+            if trainer.settings.tiny:
+                self.keep(trainer, "first")
         self.save(trainer)
 
     def finish(self, trainer: Trainer) -> dict[str, Any]:
@@ -123,6 +128,9 @@ class Run:
                 "Warning: this run learnt nothing. It never took a step, since no update had a"
                 " usable gradient. --check shows a group's rewards."
             )
+        elif checkpoint.of_kind(self.tensors, "first"):
+            idea = {"from_run": s.out, "first": True, "rounds": 40, "omega": 0}
+            say(f"To try an idea from the same start: {command.to_paste(self.task, idea)}")
         say(f"To ask the model: {command.how_to_ask(self.task, s, self.data)}")
         return self.summary
 
@@ -218,6 +226,7 @@ class Run:
         latest = rows[-1]
         if validation:
             score, _ = trainer.evaluate(validation, "validation")
+            say(f"Round {latest['round']}: {score['accuracy']:.1%} correct on validation")
             for name, value in score.items():
                 if name.endswith(("accuracy", "reward")):
                     latest[f"validation_{name}"] = value
@@ -229,8 +238,7 @@ class Run:
         rivals = [row for row in rows if row.get("validation_limit") == limit]
         if not validation or merit(latest) == max(merit(row) for row in rivals):
             self.state["best_round"] = latest["round"]
-            for name, weight in trainer.weights.items():
-                self.tensors[f"best/{name}"] = weight.data.to("cpu", copy=True)
+            self.keep(trainer, "best")
 
     def return_to_best(self, trainer: Trainer) -> None:
         best = checkpoint.of_kind(self.tensors, "best")
@@ -247,6 +255,10 @@ class Run:
     def has_weights(self) -> bool:
         """False for a new run, and for one that was stopped before its first test was over."""
         return bool(self.tensors)
+
+    def keep(self, trainer: Trainer, kind: str) -> None:
+        for name, weight in trainer.weights.items():
+            self.tensors[f"{kind}/{name}"] = weight.data.to("cpu", copy=True)
 
     def save(self, trainer: Trainer) -> None:
         if RANK > 0:

@@ -34,8 +34,10 @@ def check_settings(s: Settings) -> None:
         )
     if s.adapter and not s.from_run and not resumes_with_weights(s):
         check_adapter(s.adapter)
-    if s.last and not s.from_run:
-        raise InputError("--last needs --from-run")
+    if (s.last or s.first) and not s.from_run:
+        raise InputError(f"{'--last' if s.last else '--first'} needs --from-run")
+    if s.last and s.first:
+        raise InputError("--first does not go with --last")
     if s.ask and (s.resume or s.check):
         raise InputError("--ask does not go with --resume or --check: name a run with --from-run")
     if not os.access(nearest_existing(Path(s.out)), os.W_OK | os.X_OK):
@@ -60,10 +62,14 @@ def check_range(setting: Field, value: Any) -> None:
 
 def check_source(s: Settings, has_model: bool) -> None:
     """Refuse, before a model is loaded, a --from-run that has no weights to give."""
-    state = checkpoint.read_state(Path(s.from_run, CHECKPOINT_FILE), "--from-run")
+    path = Path(s.from_run, CHECKPOINT_FILE)
+    state = checkpoint.read_state(path, "--from-run")
     source = f"--from-run {s.from_run}"
     if state["before"] is None:
         raise InputError(f"{source} was stopped before it had saved any weights")
+    if s.first and not checkpoint.has_kind(path, "first"):
+        advice = "start a new run with its flags and --seed, which begins as it did"
+        raise InputError(f"--first: {s.from_run} has not kept its first weights; {advice}")
     if s.adapter and ("lora" in state or not state["fixed"]["--adapter"]):
         raise InputError(f"{source} has its own weights, so it does not go with --adapter")
     if state["fixed"]["--tiny"] != s.tiny:

@@ -18,7 +18,7 @@ from spg_support.task import Task
 
 CHANGEABLE_GROUPS = ("run", "memory")
 NOT_STORED = ("out", "resume", "eval_only", "check", "ask")  # They belong to a command alone.
-STARTING_POINTS = ("adapter", "from_run", "last")  # where a run's first weights came from
+STARTING_POINTS = ("adapter", "from_run", "last", "first")  # where a run's first weights came from
 
 # Checkpoints of version 0.1.0 hold no changeable settings, so they get that version's defaults.
 FIRST_DEFAULTS = {"eval_every": 25, "save_every": 10, "batch_tokens": 8192, "rollout_tokens": 16384}
@@ -70,9 +70,13 @@ def stored_settings(folder: str, tasks: dict[str, Task], kind: type[Settings]) -
     return stored
 
 
-def inherited_settings(folder: str, tasks: dict[str, Task], kind: type[Settings]) -> dict[str, Any]:
-    """What --from-run takes over: the task, and the settings of the model and the sampler."""
-    names = {f.name for f in fields(kind) if f.metadata["group"] in ("model", "sampler")}
+def inherited_settings(
+    folder: str, tasks: dict[str, Task], kind: type[Settings], is_first: bool = False
+) -> dict[str, Any]:
+    """What --from-run takes over: the task, the model and the sampler. With --first, everything."""
+    names = {
+        f.name for f in fields(kind) if is_first or f.metadata["group"] in ("model", "sampler")
+    }
     names = (names | {"task"}) - set(STARTING_POINTS)
     stored = stored_settings(folder, tasks, kind)
     return {name: value for name, value in stored.items() if name in names}
@@ -107,12 +111,15 @@ def check_unchanged(
 
 
 def load_weights(trainer: Trainer) -> None:
-    """Give the trainer the best weights of --from-run, or with --last its latest."""
+    """Give the trainer the best weights of --from-run, or those of --first or --last."""
     s = trainer.settings
     state, tensors = checkpoint.load(Path(s.from_run, CHECKPOINT_FILE), "--from-run")
 
     # A run that was stopped before its first validation has only its latest weights.
-    if state["best_round"] and not s.last:
+    if s.first:
+        weights = checkpoint.of_kind(tensors, "first")
+        say(f"Starting from the weights with which {s.from_run} began RL")
+    elif state["best_round"] and not s.last:
         weights = checkpoint.of_kind(tensors, "best")
         say(f"Starting from the best weights of {s.from_run}: round {state['best_round']}")
     else:

@@ -180,6 +180,8 @@ def show_copies(
             panels.append(Panel(f"no. {number}", pieces_of(trainer, copy), finished))
         bounds = f"ELBO {scoring.elbo:.2f}, EUBO {scoring.eubo:.2f}"
         verdicts.append(f"No. {number} is {quality}. Per token: {bounds}. We {fate}.")
+        if scoring.eubo < scoring.elbo:
+            verdicts.append("  Its EUBO is lower: a noisy estimate, and without its constant.")
 
     say("Masked copies of the best and the worst, from which their bounds are estimated:")
     say(draw(group[0].problem, panels))
