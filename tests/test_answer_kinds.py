@@ -27,9 +27,11 @@ def check(name, problem, right, wrong):
     assert least_for_right > most_for_wrong
 
 
-@pytest.mark.parametrize(
-    "row", read_rows(Path(__file__).with_name("answer-kinds.jsonl")), ids=lambda row: row["kind"]
-)
+TESTS = Path(__file__).parent
+RECORDED = read_rows(TESTS / "answer-kinds.jsonl") + read_rows(TESTS / "reports" / "answers.jsonl")
+
+
+@pytest.mark.parametrize("row", RECORDED, ids=lambda row: row["kind"])
 def test_recorded_kinds(row):
     assert TASKS[row["task"]].is_correct(row["problem"], row["completion"]) is row["correct"]
 
@@ -65,6 +67,18 @@ WORDS = {  # right answers, then wrong ones
     "units": (
         ["18 m/s", "$18/day", "$18 an hour", "18 USD", "18 sec", "18th"],
         ["18/x", "18 xy", "18 a", "18:30"],
+    ),
+    "units with capitals": (
+        ["18 TVs", "18 PhDs", "18 X-rays", "18 iPods", "18 TV sets", "She has 18 DVDs.", "18 kWh"],
+        ["18AB", "18 AB", "18 x-y", "18 Ax", "17 DVDs or 18 DVDs"],
+    ),
+    "units in brackets": (
+        ["18 (g)", r"18 \text{ (m)}", "18 (cm2)", "18 (%)", "18 (T-shirts)"],
+        ["18 (x)", "18 (AB)", "18 (m+1)", "18 (2)"],
+    ),
+    "steps between boxes": (
+        [r"\boxed{9}, so she earns \boxed{18}", r"not \boxed{9} but \boxed{18}"],
+        [r"\boxed{9}, so maybe \boxed{18}", r"\boxed{9} but also \boxed{18}"],
     ),
     "boxes": (
         [r"\fbox{18}", r"$\boxed 18$.", r"\boxed{9+9} = \boxed{18}", r"\boxed{36/2} or \boxed{18}"],
@@ -123,6 +137,13 @@ def test_gsm8k_asks_for_a_box_and_pays_in_full_for_one():
         ("Solve it.", r"(-\infty,2) \cup (3,\infty)", ["x>3 or x<2"], ["x>2 or x<3"]),
         ("Find all roots.", "-8,125", ["125, -8", r"\boxed{-8} and \boxed{125}"], ["-8125"]),
         ("How many are there?", "8,125", ["8125"], ["8, 125", "81,25"]),
+        ("Mass?", "4.5e33", [r"4.5\times10^{33}", "45E+32 g"], ["4.5e32", "4.5", "4.5e 33"]),
+        ("Width?", "-2e-3", ["-0.002", r"-2 \cdot 10^{-3}"], ["-2e - 3", "2e-3", "1e999999999"]),
+        ("Integrate.", "e^2-2e+1", ["1 - 2e + e^2"], ["e^2-20"]),
+        ("Speed?", r"\approx 6.4 \text{ mph}", ["6.4", "v ≈ 6.4"], ["6.5", "6"]),
+        ("Cost?", "3.3000000000000003", ["3.3", "33/10"], ["3.3000000001", "3"]),
+        ("Share?", "0.3333333333333333", [r"\frac13"], ["0.333333"]),
+        ("Count?", "12345678901234567.0", ["12345678901234567"], ["12345678901234568"]),
         ("How many dozen eggs?", "3", ["3 dozen"], ["3 hundred"]),
         ("When?", r"4:30 \text{ p.m.}", ["4:30 PM", "4:30"], ["4:30 am"]),
         (
@@ -161,6 +182,11 @@ def test_countdown_with_words():
     right = ["3*5+7\n= 15+7\n= 22", "3*5+7, which is 22", "Using 3, 5 and 7: 3 times 5 plus 7"]
     wrong = ["3*5+7 squared", "twice 3*5+7", "sqrt(3*5+7)", "3+5+7 or 3*5+7", "3*5+7%"]
     check("countdown", {"numbers": [3, 5, 7], "target": 22}, right, wrong)
+
+
+def test_countdown_has_no_e_notation():
+    for numbers in ([10, 2], [1, 1, 2], [1, 10, 1, 2]):
+        assert TASKS["countdown"].reward({"numbers": numbers, "target": 20}, tagged("1e1*2")) == 0
 
 
 @pytest.mark.parametrize("target", [7, 12])

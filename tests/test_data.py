@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from dataclasses import replace
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import permutations, product
@@ -125,7 +126,7 @@ def test_the_papers_test_files_are_kept_out_of_training(shared):
     used = grids_of(splits.train + splits.validation) | {grid for _, _, grid in shown(splits)}
     assert len(splits.test) == 256
     assert not used & grids_of(splits.test)
-    assert not splits.notes
+    assert "seen grids" not in " ".join(splits.notes)
 
     splits = TASKS["countdown"].load("", str(shared / "data" / "countdown_cd3_test.jsonl"), True)
     assert len(splits.test) == 256
@@ -151,7 +152,12 @@ def test_paper_names_the_papers_test_file(shared, monkeypatch, write, name, file
 
     splits = task.load(train_file, "paper", True)
     assert len(splits.test) == size
-    assert splits == task.load(train_file, str(path), True)
+    as_own_file = task.load(train_file, str(path), True)
+    assert splits == replace(as_own_file, notes=splits.notes)
+
+    # A download is not shown as a file of the user's is.
+    files_shown = [" ".join(each.notes).count("first problem") for each in (splits, as_own_file)]
+    assert files_shown == ([1, 2] if train_file else [0, 1])
     if name in ("gsm8k", "math"):
         assert splits.test == task.load("", "", False).test
 
@@ -191,7 +197,7 @@ def test_a_sudoku_training_file_loses_its_test_grids(write, sudoku):
     rows = [{"puzzle": "0" + grid[1:], "solution": grid} for grid in GRIDS]
     splits = TASKS["sudoku"].load(write(rows), "", True)
     assert grids_of(splits.train + splits.validation) == set(GRIDS) - grids_of(sudoku.test)
-    assert "88 of 288" in splits.notes[0]
+    assert "88 of 288" in splits.notes[-1]
     assert not {grid for _, _, grid in shown(splits)} & grids_of(splits.validation)
 
 
@@ -274,7 +280,7 @@ def test_the_tiny_question_prompts_and_teachers(write, name):
     splits = task.load("", write([{"question": "50% of {8}?", "answer": 4}]), False)
     problem = splits.test[0]
     assert task.prompt(problem) == "50% of {8}?"
-    assert "pipeline" in splits.notes[0]
+    assert "pipeline" in splits.notes[-1]
     assert task.is_correct(problem, task.demonstrate(problem, random.Random(0)))
 
 
@@ -308,7 +314,7 @@ def test_validation_is_held_out_of_training(write, rows, tests, held):
     splits = TASKS["gsm8k"].load(write(train + test[:1], "train"), write(test), True)
     assert len(splits.validation) == held
     assert splits.test == test
-    assert "left out 1 of" in splits.notes[0]
+    assert "left out 1 of" in splits.notes[-1]
     kept = splits.train + splits.validation
     assert sorted(kept, key=lambda problem: int(problem["answer"])) == train
 

@@ -12,9 +12,10 @@ from spg_support.data import files
 from spg_support.data.files import read_problems, reads
 from spg_support.data.parsers import get
 from spg_support.errors import InputError
-from tasks import TASKS
+from tasks import TASKS, loader
 
 SAMPLES = Path(__file__).with_name("files")  # model-written
+REPORTS = Path(__file__).with_name("reports")  # the same, in the shapes of public data sets
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_samples_that_load(file, name, answer):
         ("pandas_default.json", "math", 'list of rows.*orient="records"'),
         ("wrapped.json", "math", 'list of rows.*orient="records"'),
         ("chat_question.jsonl", "gsm8k", "row 1: .*not text or a number$"),
-        ("list_answer.jsonl", "math", "row 1: .*not text or a number$"),
+        ("list_answer.jsonl", "math", "row 2: .*not text or a number$"),
         ("prose_ans.jsonl", "gsm8k", "row 1: .*more than one number"),
         ("deccomma3.csv", "gsm8k", "row 2: '2,125' is ambiguous"),
         ("exceldate.csv", "math", "row 2: '02-Jan' .*spreadsheet"),
@@ -83,6 +84,146 @@ def test_samples_that_are_refused(file, name, message):
     assert str(caught.value).isprintable()
 
 
+# ---- The shapes of public data sets ----
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "references"),
+    [
+        ("body_and_question.jsonl", "gsm8k", ["11.0", "26.0"]),
+        ("body_lower_case.jsonl", "gsm8k", ["24"]),
+        ("two_boxes.jsonl", "math", ["-4, 6"]),
+        ("three_boxes.jsonl", "math", ["0, 3, -3"]),
+        ("answer_in_a_list.json", "math", ["7", r"$\frac{1}{4}$"]),
+        ("final_answer.jsonl", "math", ["9"]),
+        ("input_target.jsonl", "gsm8k", ["13.0"]),
+        ("two_boms.csv", "gsm8k", ["4", "6"]),
+    ],
+)
+def test_public_shapes_that_load(file, name, references):
+    assert answers(name, REPORTS / file) == references
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "message"),
+    [
+        ("countdown_with_steps.jsonl", "countdown", "row 1: .*whole target"),
+        ("countdown_thousands.jsonl", "countdown", "row 1: .*thousands"),
+        ("mixed_encodings.csv", "gsm8k", "line 3 has a stray byte"),
+    ],
+)
+def test_public_shapes_that_are_refused(file, name, message):
+    with pytest.raises(InputError, match=message):
+        load(name, REPORTS / file)
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math"])
+def test_the_story_comes_once_before_the_question(write, name):
+    story = "A crate holds 18 plums, and 7 are eaten. How many plums are left?"
+    assert load(name, REPORTS / "body_and_question.jsonl")[0]["question"] == story
+
+    rows = [{"body": body, "question": story, "answer": 11} for body in (story[:40], "", None)]
+    assert [problem["question"] for problem in load(name, write(rows))] == [story] * 3
+
+
+@pytest.mark.parametrize(("file", "right"), [("a", "1234567.1"), ("b", "3.3")])
+def test_the_noise_of_a_json_float_is_no_part_of_the_reference(file, right):
+    [problem] = load("gsm8k", REPORTS / f"float_noise_{file}.jsonl")
+    assert TASKS["gsm8k"].is_correct(problem, rf"\boxed{{{right}}}")
+    assert not TASKS["gsm8k"].is_correct(problem, rf"\boxed{{{right}00001}}")
+
+
+def test_which_field_gives_the_reference(write):
+    rows = [
+        {"answer": "1", "final_answer": "2", "solution": r"So \boxed{3}.", "target": "4"},
+        {"final_answer": "2", "solution": r"So \boxed{3}."},
+        {"final_answer": "2", "solution": "Three, less one."},
+        {"final_answer": ["2"], "solution": [r"So \boxed{3}."]},
+    ]
+    assert answers("math", write([{"question": "?"} | row for row in rows])) == list("1322")
+
+
+def test_a_message_names_a_field_as_the_file_does(write):
+    with pytest.raises(InputError, match="row 1: the field 'Final_Answer' is .*not text"):
+        load("math", write([{"question": "?", "Final_Answer": ["1", "2"]}]))
+
+
+def test_a_sudoku_may_come_in_rows(write):
+    problem = {"puzzle": "0034341221434321", "solution": "1234341221434321"}
+    assert load("sudoku", REPORTS / "sudoku_in_rows.jsonl") == [problem]
+
+    puzzle = [[0, 0, 3, 4], [3, 4, 1, 2], [2, 1, 4, 3], [4, 3, 2, 1]]
+    assert load("sudoku", write([{"puzzle": puzzle, "solution": "1234 3412/2143 4321"}])) == [
+        problem
+    ]
+
+
+@pytest.mark.parametrize(
+    "numbers", ["1,250, 25, 4", "1,000,25,4", "4 1,250", "1 250; 4", "1.000, 4", ["1,250", "4"]]
+)
+def test_countdown_refuses_what_may_be_thousands(write, numbers):
+    with pytest.raises(InputError, match="row 1: .*thousands"):
+        load("countdown", write([{"numbers": numbers, "target": 9}]))
+
+
+@pytest.mark.parametrize("numbers", ["1,250,4", "1, 250, 4", "[  1 250   4]", [1, 250, 4]])
+def test_countdown_takes_three_digits_between_like_marks(write, numbers):
+    assert load("countdown", write([{"numbers": numbers, "target": 9}]))[0]["numbers"] == [
+        1,
+        250,
+        4,
+    ]
+
+
+# ---- Showing what was read ----
+
+
+def test_the_first_problem_and_the_unused_fields_are_shown():
+    path = str(REPORTS / "unquoted_thousands.csv")
+    assert TASKS["gsm8k"].load("", path, False).notes == [
+        f"{path}: the first problem was read as",
+        "  question: How many grams are in a kilo and a quarter?",
+        "  answer: 1",
+        "  Fields that were not used: ['notes']",
+    ]
+    notes = TASKS["math"].load("", str(REPORTS / "question_and_options.jsonl"), False).notes
+    assert notes[-1].endswith("['options']")
+
+
+@pytest.mark.parametrize("is_tiny", [False, True])
+@pytest.mark.parametrize("name", ["gsm8k", "math", "countdown", "sudoku"])
+def test_each_file_is_shown_once_and_safely(tmp_path, name, is_tiny):
+    task = TASKS[name].for_tiny() if is_tiny else TASKS[name]
+    paths = [tmp_path / "train", tmp_path / "test"]
+    for target, grid in enumerate(["1234341221434321", "4321214334121234"]):
+        row = {
+            "sudoku": {"puzzle": "0" + grid[1:], "solution": grid},
+            "countdown": {"nums": [1, 2], "target": target},
+        }.get(name, {"question": f"Two\nlines\x9b {target}" + "!" * 999, "answer": 1})
+        paths[target].write_text(json.dumps(row) + "\n" + json.dumps(row | {"My\x1bNote": 1}))
+
+    for is_training in (True, False):
+        notes = task.load(str(paths[0]), str(paths[1]), is_training).notes
+        assert all(note.isprintable() and len(note) < 500 for note in notes)
+        shown = [note.partition(": ")[0] for note in notes if "first problem" in note]
+        assert shown == [str(path) for path in (paths if is_training else paths[1:])]
+        assert notes.count(r"  Fields that were not used: ['My\x1bNote']") == len(shown)
+
+
+@pytest.mark.parametrize(
+    ("parse", "last_note"),
+    [
+        (lambda row: {"sum": row["a"] + row.get("b")}, "  Fields that were not used: ['C']"),
+        (lambda row: row, "  c: 3"),
+    ],
+)
+def test_a_parser_of_ones_own_uses_what_it_asks_for_or_keeps(write, parse, last_note):
+    load = loader(pytest.fail, pytest.fail, parse)
+    splits = load("", write([{"A": 1, "B": 2, "C": 3}]), False)
+    assert splits.notes[-1] == last_note
+    assert type(splits.test[0]) is dict
+
+
 # ---- References ----
 
 
@@ -98,6 +239,13 @@ def test_samples_that_are_refused(file, name, message):
         ("gsm8k", "Half of 2 dozen.\n#### 12", "12"),
         ("gsm8k", r"She makes \boxed{18} in 7 days.", "18"),
         ("gsm8k", 1e-05, "0.00001"),
+        ("gsm8k", "2.5e-06", "0.0000025"),
+        ("gsm8k", "150 (g)", "150"),
+        ("gsm8k", [7], "7"),
+        ("math", "2.88e-19", "2.88e-19"),
+        ("math", r"We get \boxed{3}, so the total is \boxed{12}.", "12"),
+        ("math", r"It is \boxed{0.5}, or \boxed{\frac12}.", r"\frac12"),
+        ("math", r"First \boxed{3}. Then \boxed{1} and \boxed{2}.", "1, 2"),
         ("math", 1e-05, "0.00001"),
         ("math", 1e21, "1" + "0" * 21),
         ("math", 4.0, "4.0"),
@@ -123,6 +271,10 @@ def test_good_references(write, name, written, reference):
         ("gsm8k", "3 and a half", "not a number"),
         ("gsm8k", "18\nin 7 days", "more than one number"),
         ("gsm8k", "0,125", "ambiguous"),
+        ("gsm8k", r"It is \boxed{4} or \boxed{6}.", "not a number"),
+        ("math", [], "not text"),
+        ("math", [["7"]], "not text"),
+        ("math", ["\frac12"], "control character"),
         ("math", "She makes 18 dollars in 7 days.", "more than one number"),
         ("math", float("nan"), "not text"),
         ("math", True, "not text"),
@@ -278,6 +430,31 @@ def test_messy_files_read_as_clean_ones(write, encoding, newline):
     ):
         path = write(text.replace("\n", newline).encode(encoding))
         assert TASKS["gsm8k"].load("", path, False).test == CLEAN
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("character", ["é", "×", "π", "√", "你"])
+def test_a_stray_byte_in_utf8_is_refused_with_its_line(write, character, newline):
+    lines = [b"\xef\xbb\xbfquestion,answer", b"\xa33?,3", f"{character}?,1".encode()]
+    for content in (newline.join(lines), newline.join(lines)[3:]):
+        with pytest.raises(InputError, match="line 2 has a stray byte"):
+            load("gsm8k", write(content))
+
+
+@pytest.mark.parametrize(
+    "question", ["£3 × 4?", "£6×½?", "„groß“?", "‘CAFÉ’S’?", "«\xa0café\xa0»?"]
+)
+def test_windows_1252_loads_even_where_it_looks_like_utf8(write, question):
+    path = write(f"question,answer\n{question},1".encode("cp1252"))
+    assert load("gsm8k", path)[0]["question"] == question
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_may_be_joined_with_their_boms(write, encoding):
+    tables = ["question,answer\r\n?,1\r\n", '"Answer","Question"\r\n2,?\r\n']
+    for parts in (tables, [json.dumps(asked(answer)) + "\n" for answer in "12"]):
+        path = write(b"".join(part.encode(encoding) for part in parts))
+        assert load("math", path) == [asked("1"), asked("2")]
 
 
 @pytest.mark.parametrize(

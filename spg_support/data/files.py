@@ -11,11 +11,13 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from spg_support.console import excerpt
 from spg_support.errors import InputError
 from spg_support.task import Problem, Problems
 
@@ -26,6 +28,7 @@ MAX_FIELD = 1_000_000  # characters
 MAX_DEPTH = 32  # lists and objects within each other, in one field
 
 Row = dict[str, Any]
+Notes = list[str]  # lines to show the user
 
 # Makes a problem of a row. It raises on a bad row, and gives {} for a row to skip.
 Parser = Callable[[Row], Problem]
@@ -41,15 +44,16 @@ def reads(*names: str) -> Callable[[Parser], Parser]:
     return mark
 
 
-def read_problems(path: str | Path, parse: Parser = dict) -> Problems:
+def read_problems(path: str | Path, parse: Parser = dict, notes: Notes | None = None) -> Problems:
     """Parse each row of a file. A fault is reported with its file and row."""
     fields = getattr(parse, "field_names", ())
     problems = []
+    unused: set[str] = set()
     number = 1  # of the row being read
     row = None
     try:
         for row in rows(path, fields):
-            problem = {} if row is None else parse_row(row, parse, fields)
+            problem = {} if row is None else parse_row(row, parse, fields, unused)
             if problem:
                 problems.append(problem)
             number += 1
@@ -65,6 +69,13 @@ def read_problems(path: str | Path, parse: Parser = dict) -> Problems:
 
     if not problems:
         raise InputError(f"{path}: the file is empty, or has no rows below its header")
+
+    # No check foresees every layout, so let the user see how the file was understood.
+    if notes is not None:
+        notes.append(excerpt(f"{path}: the first problem was read as"))
+        notes += [excerpt(f"  {name}: {value}") for name, value in problems[0].items()]
+        if unused:
+            notes.append(excerpt(f"  Fields that were not used: {sorted(unused)}"))
     return problems
 
 
@@ -104,23 +115,44 @@ def looks_like_a_whole_table(row: Any, fields: Collection[str]) -> bool:
 SURROGATE = re.compile(r"[\ud800-\udfff]")  # half of a character, which no tokenizer takes
 
 
-def parse_row(row: Any, parse: Parser, fields: Collection[str]) -> Problem:
+class PlainRow(Row):
+    """A row as a parser gets it, which remembers the fields that were asked for."""
+
+    def __init__(self, written: Row) -> None:
+        # Names lose their case, spaces and order, so that equal rows look equal in any file.
+        self.spellings = {plain_name(name): name for name in sorted(written)}
+        super().__init__({plain: written[name] for plain, name in self.spellings.items()})
+        self.has_semicolons = isinstance(written, SemicolonRow)
+        self.asked: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.asked.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.asked.add(name)
+        return super().get(name, default)
+
+
+def parse_row(row: Any, parse: Parser, fields: Collection[str], unused: set[str]) -> Problem:
+    """The row's problem. `unused` gains each field that the parser neither asks for nor keeps."""
     if not isinstance(row, dict):
         raise ValueError("expected an object with named fields")
     for name, value in row.items():
         check_size(name, value)
 
-    # Names lose their case, spaces and order, so that equal rows look equal in any file.
-    plain_row = type(row)({plain_name(name): row[name] for name in sorted(row)})
+    plain_row = PlainRow(row)
     if len(plain_row) < len(row):
         check_distinct(row, fields)
-    problem = parse(plain_row)
+    problem = dict(parse(plain_row) or {})
+    if problem:
+        used = plain_row.asked.union(problem)
+        unused.update(name for name in row if plain_name(name) not in used)
 
     # Only what the problem keeps will reach the tokenizer.
-    for text in texts_in(problem):
-        half = SURROGATE.search(text)
-        if half:
-            raise ValueError(f"{text!a:.60} has half of a character, {half[0]!a}; remove it")
+    half = SURROGATE.search(json.dumps(problem, ensure_ascii=False, skipkeys=True, default=str))
+    if half:
+        raise ValueError(f"the text has half of a character, {half[0]!a}; remove it")
     return problem
 
 
@@ -143,22 +175,11 @@ def check_size(name: str, value: Any) -> None:
         raise ValueError(f"the field {name!r:.60} is over the limit of {MAX_FIELD:,} characters")
 
 
-def members_of(value: Any) -> Collection[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list) else ()
-
-
 def depth_of(value: Any) -> int:
-    members = members_of(value)
-    return 1 + max(map(depth_of, members)) if members else 0
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    for member in members_of(value):
-        yield from texts_in(member)
+    if not value or not isinstance(value, list | dict):
+        return 0
+    members = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(depth_of, members))
 
 
 # ---- From a file to its rows ----
@@ -167,6 +188,8 @@ JSON_ARRAY = re.compile(r"\s*\[\s*[{\[\]]")  # [{ or [[ or [], but not a title s
 JSON_OBJECT = re.compile(r"\s*\{")
 LINE = re.compile(".+\n?|\n")  # str.splitlines would also break at a form feed inside a cell
 
+# In Windows-1252, these and a sign after them can pass for UTF-8: 3×½, „groß“, CAFÉ’S.
+UTF8_BY_CHANCE = re.compile("[×ßÉé]".encode("cp1252"))
 GZIP_START = b"\x1f\x8b"
 OTHER_FORMATS = {  # by their first bytes
     b"PAR1\x15": "a Parquet file",
@@ -202,14 +225,22 @@ def read_text(path: str | Path) -> str:
         if data.startswith(start):
             raise BadFile(f"this is {kind}; save its rows as CSV or JSONL")
 
+    text = decode(data).replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\n\ufeff", "\n")  # files that were joined end to end each bring a BOM
+
+
+def decode(data: bytearray) -> str:
     try:
-        text = data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, with or without a BOM
-    except UnicodeDecodeError:
-        try:
-            text = data.decode("cp1252")  # as Excel saves it on Windows
-        except UnicodeDecodeError as error:
-            raise BadFile("this is not text in a known encoding; save it as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, with or without a BOM
+    except UnicodeDecodeError as error:
+        # Excel on Windows saves Windows-1252. Reading that would garble any character of UTF-8.
+        valid_part = UTF8_BY_CHANCE.sub(b" ", data).decode("utf-8", "ignore")
+        if valid_part.isascii():
+            with suppress(UnicodeDecodeError):
+                return data.decode("cp1252")
+
+        line = len(error.object[: error.start + 1].splitlines())
+        raise BadFile(f"line {line} has a stray byte; retype it, and save it as UTF-8") from error
 
 
 def read_unpacked(path: str | Path) -> bytearray:
@@ -322,8 +353,10 @@ def table_rows(text: str, fields: Collection[str]) -> Iterator[Row | None]:
             advice = f"quote any cell that has a {header.delimiter!r}"
             raise ValueError(f"more cells than the header has names; {advice}")
 
-        # Files that were joined end to end repeat their header.
-        is_header = len(names) > 1 and cells == names
+        # Files that were joined end to end repeat their header, perhaps in another order.
+        is_header = len(names) > 1 and set(map(plain_name, cells)) == set(map(plain_name, names))
+        if is_header:
+            names = cells
         yield None if is_header or are_blank(cells) else kind(zip(names, cells))
 
 

@@ -6,11 +6,11 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from spg_support.data.files import Row, SemicolonRow, reads
+from spg_support.data.files import PlainRow, Row, reads
 from spg_support.data.grids import BLANK, all_grids
-from spg_support.grading.answers import find_answer, on_one_line, plain
+from spg_support.grading.answers import DIGIT, find_answer, on_one_line, plain
 from spg_support.grading.equivalence import equivalent
-from spg_support.grading.spelling import BALANCED
+from spg_support.grading.spelling import BALANCED, E_NOTATION
 from spg_support.task import Asking, Problem
 
 # ---- Fields ----
@@ -18,36 +18,40 @@ from spg_support.task import Asking, Problem
 
 def get(row: Row, *names: str) -> str:
     """The text of the field that goes by one of these names. A list comes as Python prints it."""
-    value = field(row, *names)
-    if isinstance(value, dict):
-        raise ValueError(f"the field {names[0]!r} is an object, not text or a number")
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError(f"the field {names[0]!r} is {value}, not text or a number")
-
-    text = "" if value is None else str(value).strip()
-    if not text:
-        raise ValueError(f"the field {names[0]!r} is empty")
-    return text
+    name = name_in(row, names)
+    return as_text(row, name, row[name], refused=(dict,))
 
 
 def get_text(row: Row, *names: str) -> str:
     """Like `get`, for a field that must be text or a number."""
-    text = get(row, *names)
     value = field(row, *names)
-    if isinstance(value, list | bool):
-        raise ValueError(f"the field {names[0]!r} is {text:.40}, not text or a number")
+    text = as_text(row, name_in(row, names), value, refused=(dict, list, bool))
 
-    # Python prints 0.00001 as 1e-05, in which a grader would see the letter e.
-    if isinstance(value, float):
-        return f"{Decimal(text):f}"
+    # Python prints 0.00001 as 1e-05, but a reference is kept in full.
+    return f"{Decimal(text):f}" if isinstance(value, float) else text
+
+
+def as_text(row: Row, name: str, value: Any, refused: tuple[type, ...]) -> str:
+    spelling = row.spellings.get(name, name) if isinstance(row, PlainRow) else name
+    text = "" if value is None else str(value).strip()
+    if not text:
+        raise ValueError(f"the field {spelling!r} is empty")
+    if isinstance(value, refused) or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError(f"the field {spelling!r} is {text:.40}, not text or a number")
     return text
 
 
 def field(row: Row, *names: str) -> Any:
-    """The value under the first of these names that the row has. The first is the usual one."""
+    """The value of the field that goes by one of these names. A list of one value is that value."""
+    value = row[name_in(row, names)]
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def name_in(row: Row, names: tuple[str, ...]) -> str:
+    """The first of these names that the row has. The first of all is the usual one."""
     for name in names:
         if name in row:
-            return row[name]
+            return name
     raise KeyError(names[0])
 
 
@@ -59,7 +63,7 @@ SPREADSHEET_VALUE = re.compile(
       \d+ (-|\.[ ]) {MONTH} (-\d+)? | {MONTH} - \d+         # 1/2 became 02-Jan or Jan-02...
     | ( \d\d? [-/.] \d\d? [-/.] \d{{4}}                     # ...or 1/2/2024...
       | \d{{4}} [-/] \d\d [-/] \d\d ) ( [ T] [\d:]+ )?      # ...or 2024-01-02
-    | -? \d ([.,]\d+)? e [-+] \d\d+                         # a long number was rounded to 1E+06
+    | -? \d ([.,]\d+)? (?-i:E) [-+] \d\d+                   # a long number was rounded to 1E+06
     | \# [a-z/0]+ [?!] | \#?n/a | nan                       # a formula failed, or a cell was empty
     """,
     re.VERBOSE | re.IGNORECASE,
@@ -97,7 +101,9 @@ def check_not_reformatted(text: str) -> None:
 
 
 def check_decimal_mark(row: Row, text: str) -> None:
-    has_two_readings = isinstance(row, SemicolonRow) and TWO_READINGS.fullmatch(text)
+    has_two_readings = (
+        isinstance(row, PlainRow) and row.has_semicolons and TWO_READINGS.fullmatch(text)
+    )
     if has_two_readings or DECIMAL_COMMA.fullmatch(text):
         raise ValueError(
             f"{text!r:.60} is ambiguous, as this file may have decimal commas; write a number as "
@@ -117,8 +123,8 @@ def check_backslashes(value: Any) -> None:
 
 # ---- GSM8K and MATH ----
 
-QUESTION = ("question", "problem")
-ANSWER = ("answer", "solution")
+QUESTION = ("question", "problem", "input")
+ANSWER = ("answer", "final_answer", "solution", "target")
 TOTALS = ("total", "totals", "grand total", "sum", "average")
 
 BOX_OPENING = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s*")
@@ -138,7 +144,6 @@ NUMBER_IN_TEXT = re.compile(
     re.VERBOSE | re.ASCII,
 )
 BEFORE_THE_RESULT = re.compile(r"answer(?: is|:)", re.IGNORECASE)
-DIGIT = re.compile("[0-9]")
 VARIABLE = re.compile("(?<![A-Za-z])[A-Za-z](?![A-Za-z])")
 WORD = re.compile(r"(?<!\S)(?!and )[A-Za-z]{3,}\b")
 WORD_THAT_CHANGES_A_NUMBER = re.compile(
@@ -160,18 +165,27 @@ def parse_question(row: Row) -> Problem:
     if is_unanswered(row):
         return {}
     question = get_text(row, *QUESTION)
-    written = get_text(row, *ANSWER)
-
     if question.lower().rstrip(":") in TOTALS:
         raise ValueError(f"{question!r} is not a question; remove the table's row of totals")
+
+    # SVAMP and ASDiv keep the story apart. Some copies have it in the question too.
+    body = row.get("body")
+    if isinstance(body, str) and body.strip() not in question:
+        question = f"{body.strip()} {question}"
+
+    # A solution that marks its result needs no `final_answer`. dict.get looks without using.
+    solution = dict.get(row, "solution")
+    is_marked = isinstance(solution, str) and ("####" in solution or BOX_OPENING.search(solution))
+    names = ("answer", "solution") if is_marked else ANSWER
+    written = get_text(row, *names)
     check_not_reformatted(written)
-    answer = last_box(after_working(written))
+    answer = unboxed(after_working(written))
 
     # A copy of MATH's own file stands in for a failed download, so it too keeps its odd rows.
-    is_published = str(row.get("unique_id")).startswith(("train/", "test/"))
+    is_published = str(dict.get(row, "unique_id")).startswith(("train/", "test/"))
     if not is_published:
-        check_backslashes(field(row, *QUESTION))
-        check_backslashes(field(row, *ANSWER))
+        for value in (body, field(row, *QUESTION), field(row, *names)):
+            check_backslashes(value)
         check_decimal_mark(row, written)
         check_gradable(answer)
     return {"question": question, "answer": answer}
@@ -183,8 +197,8 @@ def parse_gsm8k(row: Row) -> Problem:
     problem = parse_question(row)
     if not problem:
         return {}
-    answer = problem["answer"]
 
+    answer = E_NOTATION.sub(lambda number: f"{Decimal(number[0]):f}", problem["answer"])
     number = plain(answer)
     if not NUMBER.fullmatch(number) or WORD_THAT_CHANGES_A_NUMBER.search(result_of(answer)):
         raise ValueError(f"the answer {answer!r:.60} is not a number such as 1250 or -2.5")
@@ -202,8 +216,8 @@ def after_working(answer: str) -> str:
     return answer.rpartition("####")[2].strip()
 
 
-def last_box(answer: str) -> str:
-    """A worked solution stands for what its last box holds. Any other answer is left as it is."""
+def unboxed(answer: str) -> str:
+    """A worked solution stands for what it ends up boxing. Any other answer is left as it is."""
     pieces = BOX_OPENING.split(answer)
     if len(pieces) == 1 or ONLY_A_BOX.fullmatch(answer):
         return answer
@@ -211,7 +225,11 @@ def last_box(answer: str) -> str:
     content = BOX_CONTENT.match(pieces[-1])
     if not content:
         raise ValueError(rf"the last \boxed of {answer!r:.60} needs a pair of braces")
-    return (content[1] or content[2] or "").strip()
+    last = (content[1] or content[2] or "").strip()
+
+    # With a box for each root, the grader reads a list that ends on the last box.
+    as_graded = find_answer(answer)
+    return as_graded if as_graded.endswith(", " + on_one_line(last)) else last
 
 
 def result_of(answer: str) -> str:
@@ -258,6 +276,16 @@ NUMBERS_AND_TARGET = re.compile(
     re.VERBOSE,
 )
 
+# A mark before three digits may group thousands, unless the same mark parts all the numbers.
+THOUSANDS = re.compile(
+    r"""
+      ^ (?= .* \d ,  \d{3} \b ) .* [;\s]    # 1,250, 25, 4
+    | ^ (?= .* \d \s \d{3} \b ) .* [;,]     # 1 250, 25, 4
+    | \b 0\d\d \b                           # 1,000,25,4
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
 
 @reads("numbers", "nums", "input", "target", "output")
 def parse_countdown(row: Row) -> Problem:
@@ -266,6 +294,8 @@ def parse_countdown(row: Row) -> Problem:
     target = get(row, "target", "output")
     check_not_reformatted(target)
     check_decimal_mark(row, target)
+    if THOUSANDS.search(listed):
+        raise ValueError(f"{listed!r:.60} is ambiguous; write 1000, 25, 4 with no thousands mark")
 
     numbers = re.split(r"[,;\s]+", re.sub("['\"]", "", listed))
     are_whole = NUMBERS_AND_TARGET.fullmatch(" ".join([*numbers, target]))
@@ -283,13 +313,14 @@ def whole(number: str) -> int:
 # ---- Sudoku ----
 
 PUZZLE = re.compile("[0-4]{16}")
+GRID_LAYOUT = re.compile(r"[\s,/|\[\]']")  # a grid may come in rows, or as a list of them
 
 
-@reads("puzzle", "solution")
+@reads("puzzle", "input", "solution", "output")
 def parse_sudoku(row: Row) -> Problem:
     """A puzzle with a blank or more, and a valid grid that keeps its clues."""
-    puzzle = get(row, "puzzle")
-    solution = get(row, "solution")
+    puzzle = GRID_LAYOUT.sub("", get(row, "puzzle", "input"))
+    solution = GRID_LAYOUT.sub("", get(row, "solution", "output"))
 
     if not PUZZLE.fullmatch(puzzle) or solution not in all_grids():
         raise ValueError(
@@ -307,8 +338,8 @@ def parse_sudoku(row: Row) -> Problem:
 
 
 def read_sudoku(text: str) -> Problem:
-    puzzle = re.sub(r"[\s,/|]", "", text).replace(".", BLANK)
-    if not re.fullmatch("[0-4]{16}", puzzle) or BLANK not in puzzle:
+    puzzle = GRID_LAYOUT.sub("", text).replace(".", BLANK)
+    if not PUZZLE.fullmatch(puzzle) or BLANK not in puzzle:
         raise ValueError("a Sudoku is 16 digits from 0 to 4, with at least one 0 for a blank")
 
     for grid in all_grids():

@@ -8,11 +8,12 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from spg_support.data.files import Parser, read_problems
+from spg_support.data.files import Notes, Parser, read_problems
 from spg_support.errors import InputError
 from spg_support.task import Loader, Problem, Problems, Splits
 
 Source = Callable[[], Problems]  # makes or downloads a built-in set
+Fetch = Callable[[], Path]  # downloads a file
 Groups = dict[Any, Problems]  # the problems that have each key
 
 MAX_VALIDATION = 256
@@ -24,7 +25,7 @@ def loader(
     parse: Parser,
     key: Callable[[Problem], Any] = repr,
     share: Callable[[Any], int] = lambda key: 1,
-    paper: Callable[[], Path] | None = None,
+    paper: Fetch | None = None,
 ) -> Loader:
     """Make a task's `load` from its built-in sets, which the user's files replace.
 
@@ -34,10 +35,11 @@ def loader(
 
     def load(train_file: str, eval_file: str, is_training: bool) -> Splits:
         # The user's files come first, so that a bad one fails before any download.
-        own_problems = read_problems(train_file, parse) if train_file and is_training else []
-        test_set = read_problems(eval_path(eval_file, paper), parse) if eval_file else test()
+        notes: Notes = []
+        own_problems = read_problems(train_file, parse, notes) if train_file and is_training else []
+        test_set = read_test_set(eval_file, paper, parse, notes) if eval_file else test()
         if not is_training:
-            return Splits(train=[], validation=[], test=test_set)
+            return Splits(train=[], validation=[], test=test_set, notes=notes)
 
         # Whatever overlaps the test set leaves training.
         pool = own_problems or train()
@@ -48,7 +50,6 @@ def loader(
             source = train_file or "the data"
             raise InputError(f"nothing is left to train on: all of {source} overlaps the test set")
 
-        notes = []
         left_out = len(pool) - count_problems(groups)
         if left_out and train_file:
             rows = f"{left_out:,} of {len(pool):,} rows"
@@ -62,7 +63,13 @@ def loader(
     return load
 
 
-def eval_path(eval_file: str, paper: Callable[[], Path] | None) -> str | Path:
+def read_test_set(eval_file: str, paper: Fetch | None, parse: Parser, notes: Notes) -> Problems:
+    """Only a file of the user's own adds to the notes. A download needs no checking."""
+    path = eval_path(eval_file, paper)
+    return read_problems(path, parse, notes if path == eval_file else None)
+
+
+def eval_path(eval_file: str, paper: Fetch | None) -> str | Path:
     """The file that --eval-data means. `paper` is fetched, unless a file has that name."""
     if eval_file != "paper" or Path(eval_file).is_file():
         return eval_file

@@ -46,7 +46,9 @@ CHANGED_ZERO = re.compile(rf"(?:{MARK} *|-)0|0 *(?:{MARK}|\*1)")  # at least 0, 
 
 # A capital after a full stop or a line break, unless it opens an alternative: "17. Or 18."
 NEW_SENTENCE = rf"(?:\. +|\n)(?=[A-Z])(?!(?:It )?{ALTERNATIVE})"
-WORKING_BETWEEN_BOXES = re.compile(rf"{NEW_SENTENCE}|^[\s$]*(?:=|\\implies|\\Rightarrow)[\s$\\]*$")
+JOINING_SIGN = r"^[\s$]*(?:=|\\implies|\\Rightarrow|but)[\s$\\]*$"  # or "not 1 but 2"
+CONCLUSION = rf"^[\s$,;]*(?:so|thus|hence|therefore)\b(?!.*{ALTERNATIVE})"  # "3, so it is 12"
+WORKING_BETWEEN_BOXES = re.compile(f"{NEW_SENTENCE}|{JOINING_SIGN}|{CONCLUSION}")
 
 
 def before_end(text: str) -> str:
@@ -118,7 +120,7 @@ def read_box(piece: str) -> Box:
 
 
 def side_by_side(boxes: list[Box]) -> list[str]:
-    """The last box, and those before it as far back as a new sentence or an equals sign."""
+    """The last box, and those before it as far back as a new sentence or a step of working."""
     listed = [boxes[-1].content]
     for box in reversed(boxes[:-1]):
         if WORKING_BETWEEN_BOXES.search(box.after[:MAX_LENGTH]):

@@ -45,6 +45,9 @@ PUNCTUATION = {*"+*/^()[]{}", r"\frac"}
 SIGN_BETWEEN_TERMS = re.compile(r"[\w)}] *[-+]")  # in 4 - x, but not in -4
 SPACE_OR_WRAPPING = re.compile(r"\s|[({] *(\w) *[)}]")  # (C) is C, and x^{n} is x^n
 
+# A decimal of 16 or 17 digits was printed from a float, whose last digits are noise.
+PRINTED_FLOAT = re.compile(r"(?<![\d.])(?=\d*\.\d{3})[0.]*[1-9](\.?\d){15,16}(?!\.?\d)")
+
 
 def equivalent(given: str, reference: str, question: str = "") -> bool:
     """Compare from the outside in: lists, equations, tuples, values, and at last the text."""
@@ -198,6 +201,8 @@ def same_side(given: str, reference: str, question: str) -> bool:
     reference_value = value_of(reference)
     if given_value is None or reference_value is None:
         return same_text(given, reference)
+    if PRINTED_FLOAT.search(reference):  # 3.3000000000000003 means 3.3
+        return math.isclose(given_value, reference_value, rel_tol=1e-14)
     if not same_value(given_value, reference_value):
         return False
 

@@ -36,7 +36,7 @@ def value_of(text: str) -> Value | None:
     reader = Reader(text)
     try:
         value = reader.expression()
-        is_valid = reader.is_done() and math.isfinite(value)
+        is_valid = not reader.unread and math.isfinite(value)
     except (ValueError, ArithmeticError, RecursionError):  # malformed, 1/0, too large or too deep
         return None
     return value if is_valid else None
@@ -47,9 +47,6 @@ class Reader:
 
     def __init__(self, text: str) -> None:
         self.unread: list[str] = TOKEN.findall(text)[::-1]  # a stack, with the next token on top
-
-    def is_done(self) -> bool:
-        return not self.unread
 
     def peek(self) -> str:
         return self.unread[-1] if self.unread else ""

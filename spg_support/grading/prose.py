@@ -16,12 +16,15 @@ from spg_support.grading.spelling import respell
 WORD = r"""(?x:
     (?: (?<![^ ,.:])                                 # standing apart:
         (?: [A-Za-z] [a-z'’]{2,}                     # three letters or more,
+          | [A-Za-z] (?:-[A-Za-z]|[A-Z]) [a-z]{2,}     # perhaps spelt as T-shirt or iPod is,
+          | [A-Z] [\w&]{0,3} [A-Z\d] ['’]? s         # a plural of initials: DVDs, but not AB,
           | (?i: a[nst] | b[ey] | [dgnst]o | [hmw]e | i[fnst] | my | o[fn] | u[ps] )
           | [AaI] (?= [ ] [a-z]{3} ) )               # or the a of "52 a week"
       | (?<=\d)                                      # after a digit: 3-hour, 18 USD, 5th
-        (?: -? [a-z]{4,} | -day | [ ] [A-Z]{3,} | st | nd | rd | th | m?in )
+        (?: -? [a-z]{4,} | -day | [ ] [A-Z]{3,} | st | nd | rd | th | m?in
+          | [ ] [A-Z]{2} (?= [ ] [a-z]{3} ) )        # 3 TV sets
       | (?<![\\a-z])                                 # a short unit
-        (?: [ckm]m | kg | m[iglL] | m/s | ft | yd | oz | lbs? | hrs? | sq )
+        (?: [ckm]m | kg | m[iglL] | m/s | ft | yd | oz | lbs? | hrs? | sq | kWh? )
       | / [ ]? (?: [a-z]{3,} | hr | kg | lb )        # a rate: 23/hour
     ) \b
 )"""
@@ -128,7 +131,7 @@ def without_prose(answer: str, question: str = "") -> str:
     is_hedge = HEDGE.search(marked) is not None
     if len(values) > 1 and not is_hedge:
         values = results_among(values, answer, question)
-    result = ", ".join(values)
+    result = ", ".join(values).lstrip("= ")  # \approx 6.4 has become = 6.4
 
     # A word such as "east" is its own answer. A bound keeps its words, and so does a hedge whose
     # other side is no value, so that they equal no value.

@@ -86,6 +86,9 @@ ONE_LETTER_UNIT = re.compile(
     re.VERBOSE,
 )
 
+# A short unit in brackets, as in 150 (g) or 12 (cm2). Of 60 (%), only the brackets are left by now.
+BRACKETED_UNIT = re.compile(r"(?<=[\d}]) \( ?(?:[mglLsh]|(?:[ck]?m|ft|in|yd)\^?[23])? ?\)$")
+
 FONT = re.compile(
     rf"""
     \\ (?: text\w* | mbox | math[birs]\w | boldsymbol | underline | operatorname
@@ -139,6 +142,9 @@ THOUSANDS = re.compile(
 def without_separators(match: re.Match[str]) -> str:
     return re.sub("[, ]", "", match[0])
 
+
+# 2e-3 is a number, but not with spaces, as in 2e - 3, nor within a formula, as in e^2-2e+1.
+E_NOTATION = re.compile(r"(?<![\w.^/{])(?<![\w)}][-+])(\d*\.\d+|\d+)[eE]([-+]?\d{1,3})\b(?!\^)")
 
 ASKS_FOR_LIST = re.compile(r"\bcommas?\b|\b(?:find|list|enter) all\b", re.IGNORECASE)
 
@@ -291,7 +297,9 @@ MARKUP: list[Rewrite] = [
 # These also read values into the text, which Countdown must not do.
 REWRITES: list[Rewrite] = [
     *MARKUP,
+    (BRACKETED_UNIT, " units"),  # 150 (g) -> 150 units
     (THOUSANDS, without_separators),  # 1,250 -> 1250
+    (E_NOTATION, r"\1*10^\2"),  # 4.5e33 -> 4.5*10^33
     (SCALE, as_factors),  # 2 million -> 2*10^6
     (TIME, as_hour),  # 4:00 pm -> 4_pm
     (BARE_FUNCTION, r"\\\1"),  # sqrt(2) -> \sqrt(2)
