@@ -137,7 +137,7 @@ def test_which_field_gives_the_reference(write):
     rows = [
         {"answer": "1", "final_answer": "2", "solution": r"So \boxed{3}.", "target": "4"},
         {"final_answer": "2", "solution": r"So \boxed{3}."},
-        {"final_answer": "2", "solution": "Three, less one."},
+        {"Final Answer": "2", "solution": "Three, less one."},
         {"final_answer": ["2"], "solution": [r"So \boxed{3}."]},
     ]
     assert answers("math", write([{"question": "?"} | row for row in rows])) == list("1322")
@@ -241,6 +241,8 @@ def test_a_parser_of_ones_own_uses_what_it_asks_for_or_keeps(write, parse, last_
         ("gsm8k", 1e-05, "0.00001"),
         ("gsm8k", "2.5e-06", "0.0000025"),
         ("gsm8k", "150 (g)", "150"),
+        ("gsm8k", "12 (cm2)", "12"),
+        ("gsm8k", "3 (Pokémon cards)", "3"),
         ("gsm8k", [7], "7"),
         ("math", "2.88e-19", "2.88e-19"),
         ("math", r"We get \boxed{3}, so the total is \boxed{12}.", "12"),

@@ -101,9 +101,8 @@ def check_not_reformatted(text: str) -> None:
 
 
 def check_decimal_mark(row: Row, text: str) -> None:
-    has_two_readings = (
-        isinstance(row, PlainRow) and row.has_semicolons and TWO_READINGS.fullmatch(text)
-    )
+    has_semicolons = isinstance(row, PlainRow) and row.has_semicolons
+    has_two_readings = has_semicolons and TWO_READINGS.fullmatch(text)
     if has_two_readings or DECIMAL_COMMA.fullmatch(text):
         raise ValueError(
             f"{text!r:.60} is ambiguous, as this file may have decimal commas; write a number as "
@@ -124,7 +123,7 @@ def check_backslashes(value: Any) -> None:
 # ---- GSM8K and MATH ----
 
 QUESTION = ("question", "problem", "input")
-ANSWER = ("answer", "final_answer", "solution", "target")
+ANSWER = ("answer", "final_answer", "final answer", "solution", "target")
 TOTALS = ("total", "totals", "grand total", "sum", "average")
 
 BOX_OPENING = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s*")
@@ -137,7 +136,7 @@ ONLY_A_BOX = re.compile(
 NUMBER = re.compile(r"[-+]?[0-9]*[./]?[0-9]+")  # 1250, -2.5 or 3/4
 NUMBER_IN_TEXT = re.compile(
     r"""
-    (?<! [\d^] ) (?<! \^\{ ) \d+                       # not the 2 of cm^2
+    (?<! [\d^m] ) (?<! \^\{ ) \d+                      # not the 2 of cm^2 or cm2
     (?: (?: [,\s] | \{,\} | ,\\! | \\, ) \d{3} )*      # thousands
     (?: [./] \d+ )?
     """,
@@ -177,6 +176,7 @@ def parse_question(row: Row) -> Problem:
     solution = dict.get(row, "solution")
     is_marked = isinstance(solution, str) and ("####" in solution or BOX_OPENING.search(solution))
     names = ("answer", "solution") if is_marked else ANSWER
+
     written = get_text(row, *names)
     check_not_reformatted(written)
     answer = unboxed(after_working(written))

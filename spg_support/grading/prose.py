@@ -15,8 +15,8 @@ from spg_support.grading.spelling import respell
 # A word of prose or a unit, as opposed to a product of variables such as `xy` or `2abc`.
 WORD = r"""(?x:
     (?: (?<![^ ,.:])                                 # standing apart:
-        (?: [A-Za-z] [a-z'’]{2,}                     # three letters or more,
-          | [A-Za-z] (?:-[A-Za-z]|[A-Z]) [a-z]{2,}     # perhaps spelt as T-shirt or iPod is,
+        (?: [A-Za-z] [a-zà-ÿ'’]{2,}                  # three letters or more,
+          | [A-Za-z] (?:-[A-Za-z]|[A-Z]) [a-z]{2,}   # perhaps spelt as T-shirt or iPod is,
           | [A-Z] [\w&]{0,3} [A-Z\d] ['’]? s         # a plural of initials: DVDs, but not AB,
           | (?i: a[nst] | b[ey] | [dgnst]o | [hmw]e | i[fnst] | my | o[fn] | u[ps] )
           | [AaI] (?= [ ] [a-z]{3} ) )               # or the a of "52 a week"

@@ -87,7 +87,7 @@ ONE_LETTER_UNIT = re.compile(
 )
 
 # A short unit in brackets, as in 150 (g) or 12 (cm2). Of 60 (%), only the brackets are left by now.
-BRACKETED_UNIT = re.compile(r"(?<=[\d}]) \( ?(?:[mglLsh]|(?:[ck]?m|ft|in|yd)\^?[23])? ?\)$")
+BRACKETED_UNIT = re.compile(r"(?<=[\d}]) \( ?(?:[glLsh]|cc|(?:[cdk]?m|ft|in|yd)\^?[23]?)? ?\)$")
 
 FONT = re.compile(
     rf"""
