@@ -31,6 +31,7 @@ Equation numbers are those of Wang et al., arXiv 2510.09541v3. A note that begin
 says where we differ from that paper or its authors' code. Skip those on a first reading.
 """
 
+import inspect
 import math
 import os
 import re
@@ -587,6 +588,7 @@ class Settings:
     muon: bool = flag("method", False, "optimise the blocks' matrices with Muon, not AdamW")
     teacher: str = flag("model", "", "whom tiny Sudoku's warm start imitates: one-clue or habit")
     first: bool = flag("model", False, "with --from-run, go back to where that tiny run began RL")
+    keep_template: bool = flag("model", False, "use the chat template of a tuned base model")
 
 
 Problem = dict[str, Any]  # whatever a task needs to know, such as a question and its answer
@@ -645,6 +647,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.settings = with_zeros_filled(self.settings)
+        check_model(self.model, self.settings)
 
         # Frozen weights do not train. LLaDA's all are, but for a small LoRA adapter.
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -1028,6 +1031,19 @@ def with_zeros_filled(s: Settings) -> Settings:
     )
 
 
+def check_model(model: Model, s: Settings) -> None:
+    """Refuse the settings that this model cannot obey."""
+    if s.cache:
+        try:
+            inspect.signature(getattr(model, "forward", model)).bind("ids", "real", "at", "cache")
+        except TypeError:
+            raise input_error("--cache needs a model whose fourth argument is a cache") from None
+
+    has_blocks = any("blocks." in name for name, _ in model.named_parameters())
+    if s.muon and not has_blocks and not s.resume:
+        raise input_error("--muon is for the matrices in a model's `blocks`, and this has none")
+
+
 def as_seed(text: str) -> int:
     return zlib.crc32(text.encode())
 
@@ -1203,18 +1219,19 @@ def run_spg(
     from spg_support.run import ask, check, history, launch, reuse
 
     has_model = model is not None
+    own_code = reuse.own_code(task, loss, advantage)  # so that nobody resumes with ours instead
     if settings.tiny:
         task = task.for_tiny()
 
-    with launch.launched(settings, task, has_model):
+    with launch.launched(settings, task, has_model, model):
         # Read the data and any checkpoint first: a fault there should not wait for a download.
         data = launch.load_data(settings, task, has_model)
         task = task.with_preamble(data.preamble)
-        run = history.Run(settings, task, data, on_round)
+        run = history.Run(settings, task, data, on_round, own_code)
 
-        torch.manual_seed(settings.seed)
-        if model is None:
-            model, tokenizer = launch.make_model(settings, launch.device_for(settings))
+        with launch.seeded(settings.seed):
+            if model is None:
+                model, tokenizer = launch.make_model(settings, launch.device_for(settings))
         assert tokenizer is not None, "a model of your own needs its tokenizer"
         trainer = Trainer(task, model, tokenizer, settings, loss, advantage)
         problems = run.begin(trainer)
@@ -1234,7 +1251,7 @@ def run_spg(
         if not settings.eval_only:
             run.test_before(trainer)
             trainer.learn(problems, run.data.validation, run)
-        return run.finish(trainer)
+        return run.finish(trainer, has_model)
 
 
 def fit(
@@ -1277,6 +1294,18 @@ def train(
     settings = replace(settings)  # The run fills in some of them, so it gets a copy.
     with command.one_line_failures(settings):
         return run_spg(task, model, tokenizer, loss, advantage, settings)
+
+
+def load(
+    run: str | os.PathLike, model: Any = None, tokenizer: Any = None, device: Any = None
+) -> tuple[Any, Any]:
+    """A stored run's model, with its best weights, and its tokenizer: ready for `generate`.
+
+    If the run trained a model of your own, pass one like it. If its LLaDA has moved, name it.
+    """
+    from spg_support.run import launch
+
+    return launch.load_run(run, model, tokenizer, device)
 
 
 def parse_flags(

@@ -135,12 +135,16 @@ def mbpp_ids(rows: list[Problem], first: int, last: int) -> list[Problem]:
 
 def load(train_file: str, eval_file: str, is_training: bool, benchmark: str = "mbpp") -> Splits:
     # Read the user's files first, so that their faults show before any download.
+    notes: list[str] = []
     train_rows = []
     if is_training and train_file:
-        train_rows = read_problems(train_file, parse)
+        train_rows = read_problems(train_file, parse, notes)
     if eval_file == "paper" and not Path(eval_file).is_file():  # Both benchmarks are the paper's.
         eval_file = ""
-    test_rows = read_problems(eval_file or fetch(benchmark, "--eval-data"), parse)
+    if eval_file:
+        test_rows = read_problems(eval_file, parse, notes)
+    else:
+        test_rows = read_problems(fetch(benchmark, "--eval-data"), parse)
     if is_training and not train_file:
         train_rows = read_problems(fetch("mbpp", "--train-data"), parse)
 
@@ -156,9 +160,9 @@ def load(train_file: str, eval_file: str, is_training: bool, benchmark: str = "m
 
     # Tell the user what was chosen.
     if mbpp_test:
-        splits.notes = ["Testing on MBPP's test ids, 11 to 510."]
+        splits.notes = ["Testing on MBPP's test ids, 11 to 510.", *notes]
     else:
-        splits.notes = [f"Testing on all of {eval_file or 'HumanEval'}."]
+        splits.notes = [f"Testing on all of {eval_file or 'HumanEval'}.", *notes]
 
     tested = {key(problem) for problem in splits.test}
     leaks = sum(key(problem) in tested for problem in train)

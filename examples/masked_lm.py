@@ -1,4 +1,4 @@
-"""SPG on real pretrained weights, with no GPU: teach a BERT-style model a positive tone.
+"""SPG on real pretrained weights, even without a GPU: teach a BERT-style model a positive tone.
 
     python -m examples.masked_lm                                  # DistilBERT
     python -m examples.masked_lm --model FacebookAI/roberta-base
@@ -19,6 +19,7 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 
 import spg
 from spg_support.console import excerpt
+from spg_support.model.gpu import LOCAL_RANK
 from tasks import Problem, Task, loader
 
 # ---- The model ----
@@ -44,6 +45,8 @@ class Denoiser(nn.Module):
 
     def forward(self, ids: Tensor, is_real: Tensor, at: Any, cache: Any = None) -> Tensor:
         """ids, is_real (n, T) -> the logits at `at`, which is (rows, columns)."""
+        if cache is not None:
+            raise spg.InputError("--cache does not apply to a masked language model")
         padding = (~is_real).sum(-1, keepdim=True)  # (n, 1)
         framed, is_attended = self.frame(ids, padding)
 
@@ -169,7 +172,7 @@ def show(when: str, model: Denoiser, tokenizer: Any, s: spg.Settings) -> None:
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
-    _, settings = spg.parse_flags(TASK, argv)
+    _, settings = spg.parse_flags(TASK, argv, has_model=True)
 
     # Check the flags, then load both models, so that any fault shows before training.
     with spg.one_line_failures(settings):
@@ -180,7 +183,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
             )
         bert, tokenizer = load(settings.model, AutoModelForMaskedLM)
         load(JUDGE, AutoModelForSequenceClassification)
-    model = Denoiser(bert, tokenizer)
+    device = f"cuda:{LOCAL_RANK}" if torch.cuda.is_available() else "cpu"
+    model = Denoiser(bert, tokenizer).to(device)
 
     show("Before", model, tokenizer, settings)
     summary = spg.train(TASK, model, tokenizer, settings=settings)

@@ -4,10 +4,15 @@
     python -m experiments.evaluate --task gsm8k --lengths 256 --decoders 32 32-random
 
 The model is loaded once. Every test takes half as many steps as it has tokens. The flags of spg.py
-apply too, such as --model and --eval-limit, and --eval-data defaults to the paper's test set.
+apply too, such as --model and --eval-limit, and --eval-data defaults to the paper's test set,
+unless --from-run had its own.
 """
 
 import argparse
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +23,7 @@ import spg
 from spg_support.console import say
 from spg_support.errors import InputError
 from spg_support.run import launch, reuse
-from spg_support.run.command import one_line_failures
+from spg_support.run.command import one_line_failures, this_command
 from spg_support.run.flags import Parser
 from spg_support.run.folder import wait_for_all, write
 from spg_support.run.history import limited
@@ -119,10 +124,20 @@ def table_header(task: Task) -> str:
     return f"| {' | '.join(columns)} |\n|" + "---|" * len(columns)
 
 
+@contextmanager
+def starting_afresh(task: Task) -> Iterator[None]:
+    """Tests do not resume, so after Ctrl-C we offer the same command with a new folder."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        folder = f"runs/{task.name}-tests-{time.strftime('%Y%m%d-%H%M%S')}"
+        sys.exit(f"\nStopped. The tests start over. To go on: {this_command('--out', folder)}")
+
+
 def evaluate(task: Task, settings: spg.Settings, tests: list[Test]) -> list[dict[str, Any]]:
     """Run the tests, saving each as it ends, and print their table."""
     s = replace(settings)
-    with one_line_failures(s), launch.launched(s, task, has_model=False):
+    with one_line_failures(s), starting_afresh(task), launch.launched(s, task, has_model=False):
         if s.tiny or s.resume or s.check or s.ask:
             raise InputError("--tiny, --resume, --check and --ask do not apply here")
         check_tests(tests, s)
@@ -131,7 +146,10 @@ def evaluate(task: Task, settings: spg.Settings, tests: list[Test]) -> list[dict
             raise InputError(f"--out {s.out} already holds scores: choose another folder")
         wait_for_all()
 
-        data = limited(task.load("", s.eval_data or "paper", False), s.eval_limit)
+        tested = replace(s, eval_only=True, eval_data=s.eval_data or "paper")
+        data = limited(launch.load_data(tested, task, has_model=False), s.eval_limit)
+        for note in data.notes:
+            say(note)
         torch.manual_seed(s.seed)
         model, tokenizer = launch.make_model(s, launch.device_for(s))
         trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
@@ -159,13 +177,15 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--task", choices=TASKS, default="sudoku", help="[%(default)s]")
+    parser.add_argument("--task", choices=TASKS, help="[that of --from-run, or else sudoku]")
     parser.add_argument("--lengths", nargs="+", type=int, help="tokens per answer")
     parser.add_argument("--decoders", nargs="+", choices=DECODERS)
     flags, others = parser.parse_known_args(argv)
 
     # These are tests of LLaDA, so we never fall back on the tiny model.
-    task, settings = spg.parse_flags(argv=["--task", flags.task, "--no-tiny", *others])
+    if flags.task:
+        others += ["--task", flags.task]
+    task, settings = spg.parse_flags(argv=["--no-tiny", *others])
     return evaluate(task, settings, choose_tests(flags.lengths, flags.decoders))
 
 

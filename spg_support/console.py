@@ -37,5 +37,8 @@ def excerpt(text: str, most: int = 400) -> str:
 
 
 def dashed(setting: Field) -> str:
-    """A setting as its flag is typed."""
-    return "--" + setting.name.replace("_", "-")
+    return as_flag(setting.name)
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

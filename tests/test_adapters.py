@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, best_at_validation, lines, run, start
+from helpers import LETTERS, ROOT, best_at_validation, lines, run, start
 from safetensors.torch import load_file
 
 import spg
@@ -108,11 +108,30 @@ def test_we_load_and_train_peft_s(llada, tmp_path, targets):
         ({"use_dora": True}, "use_dora"),
         ({"use_rslora": True}, "use_rslora"),
         ({"peft_type": "IA3"}, "peft_type"),
+        ({"target_modules": ["query"]}, "match no linear layer"),
+        ({"init_lora_weights": "pissa_niter_4"}, "changes its base"),
+        ({"init_lora_weights": "olora"}, "changes its base"),
+        ({"init_lora_weights": "a later invention"}, "changes its base"),
     ],
 )
 def test_an_adapter_that_does_not_fit_is_refused(llada, trained, tmp_path, change, cause):
     path = shutil.copytree(trained / "adapter", tmp_path / "adapter") / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(SystemExit, match=f"^error: --adapter .*{cause}"):
+    with pytest.raises(SystemExit, match=f"^error: (--|the )adapter.*{cause}"):
         run("--model", llada, "--adapter", path.parent, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_no_run_writes_an_adapter_that_peft_would_find_empty(llada, tmp_path):
+    wrapper, _ = as_the_original(llada)
+    spg.add_lora(wrapper, 4, 8)
+    with pytest.raises(spg.InputError, match="add_lora is for spg.Network"):
+        spg.fit(LETTERS, wrapper, spg.TinyTokenizer(), out=tmp_path)
+
+
+def test_a_folder_that_is_no_whole_model_says_what_to_do(llada, trained, tmp_path):
+    bare = shutil.copytree(llada, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    advice = {trained / "adapter": "give it as --adapter", trained: "--from-run", bare: "copy the"}
+    for folder, words in advice.items():
+        with pytest.raises(SystemExit, match=f"^error: --model {folder} .*{words}.*$"):
+            run("--model", folder, "--out", tmp_path / "run")

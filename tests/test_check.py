@@ -2,7 +2,12 @@
 
 import itertools
 import json
+import shlex
+import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +16,8 @@ from helpers import LETTERS, best_at_validation, lines, outcome, run
 import spg
 from experiments import baselines, evaluate
 from spg_support.run import check, launch
-from tasks import Splits
+from spg_support.run.history import limited
+from tasks import TASKS, Splits
 
 NO_SIGNAL = replace(LETTERS, reward=lambda problem, text: 0.25)
 
@@ -67,13 +73,13 @@ def test_the_projections_by_hand_and_against_a_real_run(llada, tmp_path, monkeyp
     assert figures["disk_gib"] * 2**30 == pytest.approx(2 * checkpoint + adapter, rel=0.05)
 
 
-def test_eval_limit_takes_the_first_problems_and_changes_no_split(tmp_path):
+def test_eval_limit_takes_some_problems_and_changes_no_split(tmp_path):
     graded = []
     task = replace(LETTERS, is_correct=lambda problem, text: graded.append(problem) and False)
     summary = run("--tiny", "--eval-limit", 2, "--out", tmp_path / "few", task=task)
     data = LETTERS.load("", "", True)
     assert summary["before"]["n"] == summary["after"]["n"] == 2
-    assert {str(p) for p in graded} >= {str(p) for p in data.validation[:2]}
+    assert [p for p in data.validation if p in graded] == [data.validation[0], data.validation[3]]
     assert [row["problem"] for row in lines(tmp_path / "few/generations.jsonl")] == data.test[:2]
 
     run("--tiny", "--out", tmp_path / "all")
@@ -81,12 +87,51 @@ def test_eval_limit_takes_the_first_problems_and_changes_no_split(tmp_path):
     assert all(few[name] == every[name] for name in few if name.startswith("now/"))
 
 
-def test_scores_under_another_limit_do_not_compete(tmp_path):
-    first = LETTERS.load("", "", True).validation[0]
-    task = replace(LETTERS, is_correct=lambda problem, text: problem == first)
-    run("--tiny", "--rounds", 2, "--eval-limit", 1, "--out", tmp_path, task=task)
-    flags = ["--rounds", 4, "--eval-limit", 0, "--out", tmp_path, "--resume"]
-    assert run(*flags, task=task)["best_round"] == 4  # although 1 of 7 is less than 1 of 1
+@pytest.mark.parametrize("limit", [22, 64])
+def test_a_limited_validation_has_all_of_sudoku_s_grids(limit):
+    data = limited(TASKS["sudoku"].load("", "", True), limit)
+    assert len({problem["puzzle"] for problem in data.validation}) == limit
+    assert len({problem["solution"] for problem in data.validation}) == 12
+
+
+@pytest.mark.parametrize("limit, new_limit", [(0, 1000), (1000, 0), (1, 0), (1, 2)])
+@pytest.mark.parametrize("sign, best_round", [(-1, 1), (1, 4)])
+def test_another_limit_still_keeps_the_better_weights(tmp_path, limit, new_limit, sign, best_round):
+    """Each round raises a weight by 1, and validation pays for that weight, or for its opposite."""
+    model, tokenizer = spg.tiny_model(), spg.TinyTokenizer()
+    weight = model.wpe.weight
+
+    def reward(problem, text):
+        return sign * weight[0, 0].item()
+
+    def loss(model, batch, update):
+        return -weight[0, 0], {}
+
+    task = replace(LETTERS, reward=reward, is_correct=lambda *_: False)
+    fit = partial(spg.fit, task, model, tokenizer, loss, out=tmp_path)
+    fit(rounds=2, eval_every=1, eval_limit=limit, updates=1, lr=1)
+    assert fit(rounds=4, eval_limit=new_limit, resume=True)["best_round"] == best_round
+    assert [row["validation_reward"] for row in lines(tmp_path / "metrics.jsonl")] == sorted(
+        {row["validation_reward"] for row in lines(tmp_path / "metrics.jsonl")}, reverse=sign < 0
+    )
+
+
+def test_a_resumed_run_may_not_validate_on_fewer_problems(tmp_path):
+    run("--tiny", "--rounds", 2, "--out", tmp_path)
+    with pytest.raises(SystemExit, match="^error: --eval-limit 1 is below the 7 problems"):
+        run("--rounds", 4, "--eval-limit", 1, "--out", tmp_path, "--resume")
+
+
+@pytest.mark.parametrize("peak, spills", [(19, False), (21, True)])
+def test_a_peak_above_what_was_free_fails_the_check(monkeypatch, peak, spills):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 15 * 2**30)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (5 * 2**30, 24 * 2**30))
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: peak * 2**30)
+    weights = [SimpleNamespace(device=torch.device("cuda"))]
+    model = SimpleNamespace(parameters=lambda: iter(weights))
+    trainer = SimpleNamespace(model=model, settings=spg.Settings())
+    with pytest.raises(spg.InputError, match="spills") if spills else nullcontext():
+        assert check.report_memory(trainer, check.room_on_gpu(trainer)) == peak
 
 
 def test_a_run_with_no_signal_says_so(tmp_path, capsys):
@@ -149,3 +194,28 @@ def test_evaluate_loads_once_and_answers_as_eval_only_does(llada, tmp_path, monk
     for more, cause in [(["--lengths", "48"], "--lengths 48"), ([], "already holds scores")]:
         with pytest.raises(SystemExit, match=cause):
             evaluate.main([*flags, *more, "--out", str(tmp_path / "tests")])
+
+
+def test_evaluate_takes_a_run_s_task_and_its_command_works_after_ctrl_c(
+    llada, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "test.jsonl").write_text(json.dumps({"numbers": [1, 2, 3], "target": 6}))
+    brief = {"rounds": 1, "prompts": 1, "gen_length": 4, "block_length": 4, "lora_rank": 2}
+    spg.fit(TASKS["countdown"], model=llada, eval_data="test.jsonl", out="run", **brief)
+
+    def stop_at_the_second(trainer, test, problems):
+        if test.length == 64:
+            raise KeyboardInterrupt
+        return run_test(trainer, test, problems)
+
+    flags, run_test = (
+        ["--from-run", "run", "--lengths", "32", "64", "--out", "a"],
+        evaluate.run_test,
+    )
+    monkeypatch.setattr(sys, "orig_argv", ["python", *flags])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(evaluate, "run_test", stop_at_the_second)
+        evaluate.main(flags)
+    assert lines("a/generations-32-32.jsonl")[0]["problem"]["target"] == 6
+    assert len(evaluate.main(shlex.split(stop.value.code.partition("To go on: ")[2])[1:])) == 2

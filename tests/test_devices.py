@@ -4,13 +4,14 @@ import json
 import os
 import re
 import shutil
+import socket
 import sys
 from dataclasses import replace
 
 import huggingface_hub
 import pytest
 import torch
-from helpers import LETTERS, gradient, make_trainer, run
+from helpers import ENV, LETTERS, ROOT, gradient, make_trainer, run, start
 
 import spg
 from experiments import memory as traces
@@ -129,6 +130,29 @@ def test_a_gpu_that_torch_cannot_use(tmp_path, monkeypatch, capsys, script, cuda
         assert "WARNING" not in said
 
 
+@pytest.mark.skipif(os.name != "posix", reason="the stand-in for nvidia-smi is a shell script")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this torch can use its GPU")
+@pytest.mark.parametrize(
+    "flags, hidden, status",
+    [([], None, 1), (["--model", "x"], "0,1", 1), (["--tiny"], None, 0), ([], "", 0)],
+)
+def test_ranks_use_the_cpu_only_when_asked_to(tmp_path, monkeypatch, flags, hidden, status):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'H100, 470.1'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setitem(ENV, "PATH", str(tmp_path))
+    if hidden is not None:
+        monkeypatch.setitem(ENV, "CUDA_VISIBLE_DEVICES", hidden)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={port}", "--local-addr=127.0.0.1"]
+    process = start(*torchrun, ROOT / "tests/helpers.py", "--rounds", 1, *flags, cwd=tmp_path)
+    errors = process.communicate(timeout=300)[1]
+    assert process.returncode == status, errors
+    assert ("add --tiny or set CUDA_VISIBLE_DEVICES=" in errors) == (status == 1)
+
+
 def test_attention_gets_a_mask_only_where_there_is_padding(llada, monkeypatch):
     has_mask, attend = [], torch.nn.functional.scaled_dot_product_attention
 
@@ -209,6 +233,19 @@ def test_a_model_without_chat_tokens_gets_bos_and_plain_text(
 
     assert make_trainer(llada).encode("ab") == [64, 65, 258]
     assert not capsys.readouterr().out
+
+
+def test_a_tuned_base_model_keeps_its_template_when_told_and_its_run_remembers(
+    llada, tmp_path, capsys
+):
+    folder = shutil.copytree(llada, tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "<|a|>"}))
+    spg.load_llada(folder)
+    assert "add --keep-template" in capsys.readouterr().out
+
+    run("--model", folder, "--keep-template", "--rounds", 1, "--out", tmp_path / "run")
+    tokenizer = spg.load(tmp_path / "run")[1]
+    assert tokenizer.decode(spg.encode_prompt(tokenizer, "b")) == "<|a|>"
 
 
 # ---- Batch sizes ----

@@ -3,6 +3,7 @@
 import re
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,3 +114,12 @@ def test_validation_is_shown_and_a_low_eubo_is_explained(tmp_path, capsys):
     for row in lines(tmp_path / "a/metrics.jsonl")[1::2]:
         assert f"Round {row['round']}: {row['validation_accuracy']:.1%} correct on valid" in said
     assert said.count("Its EUBO is lower") == 2
+
+
+def test_pieces_keep_the_spaces_that_a_tokenizer_puts_between_words():
+    class WordPieces:
+        def decode(self, ids):
+            return " ".join(["grip", "hand", "##made", "tool"][i] for i in ids).replace(" ##", "")
+
+    pieces = screen.pieces_of(SimpleNamespace(tokenizer=WordPieces()), [0, 1, 2, 3])
+    assert pieces == ["grip", " hand", "made", " tool"]

@@ -1,5 +1,6 @@
 """What a run writes in its folder, and how it keeps from harming another's."""
 
+import errno
 import os
 import time
 from dataclasses import replace
@@ -72,7 +73,7 @@ def test_a_folder_is_locked_until_its_run_dies(tmp_path):
         while first.poll() is None and not (tmp_path / "metrics.jsonl").exists():
             time.sleep(0.01)
         for more in ([], ["--resume"]):
-            with pytest.raises(SystemExit, match="in use by a run that is still going"):
+            with pytest.raises(SystemExit, match="in use by a run that is still going.*/.lock$"):
                 run(*flags, *more)
     finally:
         first.kill()
@@ -106,3 +107,14 @@ def test_the_advice_for_a_used_folder_can_be_followed(tmp_path, monkeypatch):
     tested = run("--tiny", "--eval-only", "--from-run", "a")["settings"]["out"]
     with pytest.raises(SystemExit, match="holds a run: choose another folder$"):
         run("--tiny", "--out", tested)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs flock")
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, 524])
+def test_without_locks_a_run_warns_and_goes_on(tmp_path, monkeypatch, capsys, number):
+    def unsupported(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    assert run("--tiny", "--out", tmp_path)["best_round"]
+    assert capsys.readouterr().out.count("cannot be locked") == 1

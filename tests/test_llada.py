@@ -139,7 +139,10 @@ HEAD = "model.transformer.ff_out.weight"
             lambda config, tensors: tensors.update({HEAD: torch.ones(3, 32)}),
             r"ff_out.weight is .*\[3, 32\]",
         ),
-        (lambda config, tensors: config.update(model_type="bert"), "model_type is bert"),
+        (
+            lambda config, tensors: config.update(model_type="bert"),
+            "model_type is bert; examples/masked_lm.py",
+        ),
         (lambda config, tensors: config.update(alibi=True), "alibi is True"),
         (lambda config, tensors: config.pop("d_model"), "d_model"),
     ],

@@ -6,14 +6,17 @@ import shlex
 import shutil
 import signal
 import time
+import zlib
 from dataclasses import dataclass, replace
 
 import pytest
+import torch
 from helpers import LETTERS, ROOT, outcome, run, start
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 import spg
+from spg_support.run.checkpoint import in_pieces
 
 SCRIPT = ROOT / "tests/helpers.py"
 
@@ -144,6 +147,10 @@ def from_the_future(path):
     save_file(tensors, path, header | {"format_version": "2"})
 
 
+def misspell(key):
+    return lambda path: path.write_bytes(path.read_bytes().replace(key, key.upper(), 1))
+
+
 @pytest.mark.parametrize(
     "damage, flags, cause",
     [
@@ -157,6 +164,10 @@ def from_the_future(path):
             "checkpoint.safetensors cannot be loaded",
         ),
         (flip_a_bit, ["--resume"], "is damaged"),
+        (misspell(b"format_version"), ["--resume"], "is damaged"),
+        (misspell(b'"checksum"'), ["--resume"], "is damaged"),
+        (misspell(b"fixed"), ["--resume"], "is damaged"),
+        (misspell(b"--task"), ["--resume"], "is damaged"),
         (from_the_future, ["--resume"], "format_version is 2"),
     ],
 )
@@ -168,6 +179,20 @@ def test_refusals_change_nothing(finished, tmp_path, damage, flags, cause):
     with pytest.raises(SystemExit, match=f"^error: .*{cause}.*$"):
         run("--tiny", "--out", out, *flags)
     assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
+
+
+def test_a_checkpoint_is_written_and_summed_as_the_library_would():
+    torch.manual_seed(0)
+    types = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.bool, torch.float32]
+    shapes = [(3, 2), (5,), (), (1, 4), (3,), (0, 2)]
+    tensors = {
+        f"{name}/é.{i}": (9 * torch.rand(shape)).to(dtype)
+        for name in "zab"
+        for i, (dtype, shape) in enumerate(zip(types, shapes))
+    }
+    for some in (tensors, {}):
+        assert spg.checksum(some) == str([zlib.crc32(save(some))])
+    assert b"".join(in_pieces(tensors, {"a": '"b"'})) == save(tensors, {"a": '"b"'})
 
 
 def test_other_data_is_refused(finished):

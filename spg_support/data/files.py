@@ -73,7 +73,8 @@ def read_problems(path: str | Path, parse: Parser = dict, notes: Notes | None = 
     # No check foresees every layout, so let the user see how the file was understood.
     if notes is not None:
         notes.append(excerpt(f"{path}: the first problem was read as"))
-        notes += [excerpt(f"  {name}: {value}") for name, value in problems[0].items()]
+        first = problems[0] if isinstance(problems[0], dict) else {"problem": problems[0]}
+        notes += [excerpt(f"  {name}: {value}") for name, value in first.items()]
         if unused:
             notes.append(excerpt(f"  Fields that were not used: {sorted(unused)}"))
     return problems
@@ -144,8 +145,9 @@ def parse_row(row: Any, parse: Parser, fields: Collection[str], unused: set[str]
     plain_row = PlainRow(row)
     if len(plain_row) < len(row):
         check_distinct(row, fields)
-    problem = dict(parse(plain_row) or {})
-    if problem:
+    problem = parse(plain_row)
+    if problem and isinstance(problem, dict):
+        problem = dict(problem)  # The parser may have given back the row itself.
         used = plain_row.asked.union(problem)
         unused.update(name for name in row if plain_name(name) not in used)
 

@@ -66,6 +66,12 @@ def unusable_gpu_warning() -> str | None:
     return f"{rule}\n{found}\nThis run is on the CPU. The likely cause: {cause}\n{rule}"
 
 
+def is_out_of_reach() -> bool:
+    """Whether there is a GPU that torch cannot use, although nobody has hidden it on purpose."""
+    is_hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and unusable_gpu_warning() is not None
+
+
 def gpu_by_the_driver() -> str | None:
     """The first GPU's name and its driver's version, or None without one."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]

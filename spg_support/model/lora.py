@@ -22,13 +22,21 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 TARGETS = ("q_proj", "k_proj", "v_proj", "up_proj")  # the layers that the authors' code adapts
 PLAIN_LORA = {"peft_type": "LORA", "use_dora": False, "use_rslora": False, "alpha_pattern": False}
 
+# PEFT's other ways to begin an adapter, such as PiSSA and OLoRA, also change the base's weights.
+HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+
 
 def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] = TARGETS) -> None:
     """Turn frozen layers W x into W x + (alpha / rank) B A x, where only A and B train."""
-    for name, layer in list(model.named_modules()):
-        if not (isinstance(layer, nn.Linear) and is_target(PREFIX + name, targets)):
-            continue
+    layers = [
+        layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and is_target(PREFIX + name, targets)
+    ]
+    if not layers:
+        raise InputError(f"the adapter's targets {targets} match no linear layer of this model")
 
+    for layer in layers:
         # A and B are kept in float32, since steps of 3e-6 would vanish in bf16.
         device = layer.weight.device
         layer.lora_A = nn.Linear(layer.in_features, rank, bias=False).to(device)
@@ -57,20 +65,31 @@ def add_low_rank_term(scale: float, layer: Any, inputs: tuple[Tensor], output: T
     return output.add_(F.linear(F.linear(x, A), B), alpha=scale)
 
 
-def check_adapter(folder: str) -> None:
+def check_adapter(folder: str | Path) -> dict[str, Any]:
+    """Refuse any adapter but plain LoRA on an unchanged base. Returns its config."""
+    source = f"--adapter {folder}"
     if not Path(folder, WEIGHTS_FILE).is_file():
-        raise InputError(f"--adapter {folder} must be a folder that holds {WEIGHTS_FILE}")
+        raise InputError(f"{source} must be a folder that holds {WEIGHTS_FILE}")
+
+    with reading(source):
+        config = json.loads(Path(folder, CONFIG_FILE).read_bytes())
+        variant = {key: config.get(key) or False for key in PLAIN_LORA}
+        check_fit(source, variant, PLAIN_LORA)
+
+        start = config.get("init_lora_weights")
+        if start not in HARMLESS_STARTS:
+            advice = "have PEFT convert it to plain LoRA, or merge it into the base"
+            raise InputError(f"{source} changes its base (init_lora_weights {start!r}); {advice}")
+        return config_for(config["r"], config["lora_alpha"], config["target_modules"])
 
 
 def load_adapter(model: Any, folder: str | Path) -> None:
     """Add a stored adapter to a model that has none."""
     source = f"--adapter {folder}"
+    config = check_adapter(folder)
     with reading(source):
-        config = json.loads(Path(folder, CONFIG_FILE).read_bytes())
-        variant = {key: config.get(key) or False for key in PLAIN_LORA}
-        check_fit(source, variant, PLAIN_LORA)
         add_lora(model, config["r"], config["lora_alpha"], config["target_modules"])
-
         stored = safetensors.torch.load_file(Path(folder, WEIGHTS_FILE))
         weights = {PEFT_PREFIX + name: p for name, p in model.named_parameters() if p.requires_grad}
         copy_weights(source, stored, weights)
+    model.adapter_folder = Path(folder)

@@ -38,7 +38,10 @@ ARCHITECTURE = {
 
 
 def load_llada(
-    name: str | Path, device: Any = "cpu", dtype: torch.dtype = torch.float32
+    name: str | Path,
+    device: Any = "cpu",
+    dtype: torch.dtype = torch.float32,
+    keep_template: bool = False,
 ) -> tuple[Network, Any]:
     """Load a frozen LLaDA and its tokenizer, holding only one copy of the weights."""
     source = f"--model {name}"
@@ -50,13 +53,14 @@ def load_llada(
         # The small files come first: we may refuse the model before 16 GB are downloaded.
         folder = fetch(name, SMALL_FILES)
         model = empty_network(folder, source)
+        tokenizer = load_tokenizer(folder, source, keep_template)
 
         fetch(name, ["model*.safetensors"])
         tensors = read_weights(folder, device, dtype, source)
         check_fit(source, tensors, model.state_dict())
         model.load_state_dict(tensors, assign=True)
         model.requires_grad_(False)
-        return model, load_tokenizer(folder, source)
+        return model, tokenizer
 
 
 def fetch(name: str | Path, patterns: list[str]) -> Path:
@@ -70,7 +74,19 @@ def fetch(name: str | Path, patterns: list[str]) -> Path:
 
 def empty_network(folder: Path, source: str) -> Network:
     """The network that a folder's config describes, with shapes but no memory for its weights."""
+    if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise InputError(
+                f"{source} is an adapter: give it as --adapter, and its base as --model"
+            )
+        raise InputError(f"{source} has no config.json: name a LLaDA, or a run with --from-run")
+
     config = json.loads((folder / "config.json").read_bytes())
+    if config.get("model_type") != "llada":
+        advice = "examples/masked_lm.py shows how to train other models"
+        raise InputError(
+            f"{source} is no LLaDA: its model_type is {config.get('model_type')}; {advice}"
+        )
     architecture = {key: config.get(key) for key in ARCHITECTURE}
     check_fit(source, architecture, ARCHITECTURE)
     with torch.device("meta"):
@@ -113,14 +129,20 @@ def read_weights(folder: Path, device: Any, dtype: torch.dtype, source: str) -> 
     return tensors
 
 
-def load_tokenizer(folder: Path, source: str) -> Any:
+def load_tokenizer(folder: Path, source: str, keep_template: bool = False) -> Any:
     """A model's tokenizer, with a template that prompts the model as it was trained."""
+    if not (folder / "tokenizer.json").exists():
+        advice = "copy the tokenizer's files from the model that it was made from"
+        raise InputError(f"{source} has no tokenizer.json: {advice}")
+
     # The import takes seconds, which the tiny model is spared. AutoTokenizer would stop to ask
     # whether it may run the checkpoint's code.
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     if not tokenizer.chat_template:
+        if keep_template:
+            raise InputError(f"--keep-template: {source} has no chat template")
         say(
             f"Warning: {source} has no chat template, so prompts are given as plain text. If it is"
             " an Instruct model, put the original's tokenizer files in its folder."
@@ -130,7 +152,10 @@ def load_tokenizer(folder: Path, source: str) -> Any:
 
     # LLaDA-8B-Base ships Instruct's template, but lacks the tokens that it marks turns with.
     markers = set(re.findall(r"<\|\w+\|>", str(tokenizer.chat_template)))
-    if markers - tokenizer.get_vocab().keys():
-        say(f"{source} is a base model, without chat tokens, so prompts are given as plain text.")
+    if markers - tokenizer.get_vocab().keys() and not keep_template:
+        say(
+            f"{source} is a base model, without chat tokens, so prompts are given as plain text."
+            " If it was tuned on its chat template, add --keep-template."
+        )
         tokenizer.chat_template = PLAIN_TEMPLATE
     return tokenizer

@@ -16,7 +16,8 @@ import torch
 from spg import RANKS, Completion, Rollout, Trainer, draw_problems, gather, in_groups, mean_figure
 from spg_support.console import excerpt, say
 from spg_support.errors import InputError
-from spg_support.model.gpu import GIB
+from spg_support.model.gpu import GIB, free_bytes
+from spg_support.run.command import ways_to_save_memory
 from spg_support.run.folder import nearest_existing
 from spg_support.run.history import that_fit
 from spg_support.task import Problem, Splits
@@ -38,6 +39,7 @@ def check(trainer: Trainer, problems: list[Problem], data: Splits) -> dict[str, 
     """Try each kind of work that the run will do, and report. Returns the same figures."""
     s = trainer.settings
     trainer.settings = replace(s, out="")  # A loss may keep files in the run's folder.
+    room = room_on_gpu(trainer)
 
     # The run's first groups, exactly as it will sample them.
     groups = min(GROUPS, math.ceil(s.prompts / RANKS))
@@ -66,7 +68,7 @@ def check(trainer: Trainer, problems: list[Problem], data: Splits) -> dict[str, 
 
     seconds = Seconds(rollout_seconds / groups, update_seconds / groups, evaluation_seconds)
     figures: dict[str, Any] = {"share_with_signal": share_with_signal}
-    figures["peak_gib"] = report_memory(trainer)
+    figures["peak_gib"] = report_memory(trainer, room)
     figures["hours"] = report_hours(trainer, data, seconds)
     figures["disk_gib"] = report_disk(trainer)
     say(verdict(share_with_signal))
@@ -105,7 +107,7 @@ def try_worst_case(trainer: Trainer, problems: list[Problem], data: Splits) -> N
     rows = min(max(s.batch_tokens // (s.copies * width), 1), per_round)
     tokens = (prompt * s.gen_length)[: s.gen_length]
     try_update(trainer, [Completion(prompt, tokens, forced_advantage(i), i) for i in range(rows)])
-    say(f"The largest batches fit, with the longest prompt: {len(prompt)} tokens.")
+    say(f"The largest batches ran, with the longest prompt: {len(prompt)} tokens.")
 
 
 def longest_prompt(trainer: Trainer, problems: list[Problem]) -> list[int]:
@@ -133,12 +135,24 @@ def report_signal(groups: list[list[Rollout]]) -> float:
     return share
 
 
-def report_memory(trainer: Trainer) -> float | None:
+def room_on_gpu(trainer: Trainer) -> float | None:
+    """The GiB that the run can have: those that it holds, and those that are free."""
     device = next(trainer.model.parameters()).device
-    if device.type == "cuda":
-        peak = max(gather([torch.cuda.max_memory_reserved(device)])) / GIB
-        total = torch.cuda.mem_get_info(device)[1] / GIB
-        say(f"\nPeak memory: {peak:.1f} GiB of the GPU's {total:.1f}")
+    if device.type != "cuda":
+        return None
+    return (torch.cuda.memory_reserved(device) + free_bytes(device)) / GIB
+
+
+def report_memory(trainer: Trainer, room: float | None) -> float | None:
+    if room is not None:
+        peak = torch.cuda.max_memory_reserved(next(trainer.model.parameters()).device) / GIB
+        peak, room = max(gather([(peak, room)]), key=lambda rank: rank[0] - rank[1])  # the fullest
+        say(f"\nPeak memory: {peak:.1f} GiB of the {room:.1f} that were free on the GPU")
+
+        # Windows and WSL do not fail when the GPU is full. They use the far slower RAM.
+        if peak > room:
+            advice = ways_to_save_memory(trainer.settings)
+            raise InputError(f"--check: the run spills out of the GPU's memory; {advice}")
         return peak
     if sys.platform == "win32":
         say("\nPeak memory: not measured on a CPU under Windows")

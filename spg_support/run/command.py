@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from spg import RANKS, Settings
+from spg_support.console import as_flag
 from spg_support.errors import InputError, RewardError, is_out_of_memory
 from spg_support.run.checkpoint import CHECKPOINT_FILE
 from spg_support.task import Splits, Task
@@ -21,6 +22,9 @@ IS_ONE_NODE = int(os.getenv("LOCAL_WORLD_SIZE", RANKS)) == RANKS
 
 # Whether the run was started by a command, and not by a program's call to `fit`.
 IS_COMMAND = ContextVar("IS_COMMAND", default=False)
+
+# Whether the program takes its settings from its flags. One that does not would ignore ours.
+READS_FLAGS = ContextVar("READS_FLAGS", default=False)
 
 
 @contextmanager
@@ -81,6 +85,13 @@ def resume_command(s: Settings) -> str:
     # torchrun starts us as `python -u script ...`, and does not tell us all of its own flags.
     if not IS_ONE_NODE:
         return f"on each node, the same command again {shlex.join(flags)}"
+    if flags and not READS_FLAGS.get():
+        return f"run the program again, with the settings out={s.out!r} and resume=True"
+    return this_command(*flags)
+
+
+def this_command(*flags: str) -> str:
+    """The command that started this program, with some more flags."""
     if RANKS > 1:
         return shlex.join(["torchrun", f"--nproc-per-node={RANKS}", *sys.orig_argv[2:], *flags])
     return shlex.join([*sys.orig_argv, *flags])
@@ -92,7 +103,7 @@ def program() -> list[str]:
     return sys.orig_argv[: len(sys.orig_argv) - flag_count]
 
 
-def how_to_ask(task: Task, s: Settings, data: Splits) -> str:
+def how_to_ask(task: Task, s: Settings, data: Splits, has_model: bool = False) -> str:
     """What to paste in order to ask the model with which a run has ended."""
     if not s.eval_only:
         source: dict[str, Any] = {"from_run": s.out}
@@ -100,22 +111,26 @@ def how_to_ask(task: Task, s: Settings, data: Splits) -> str:
         source = {"from_run": s.from_run, "last": s.last, "first": s.first}
     else:
         source = {"tiny": s.tiny, "model": s.model, "adapter": s.adapter}
+        source |= {"keep_template": s.keep_template}
     example = task.asking.example if task.asking else json.dumps(data.test[0], default=str)
     given = {name: value for name, value in source.items() if value}
-    return to_paste(task, given | {"ask": example})
+    return to_paste(task, given | {"ask": example}, has_model)
 
 
-def to_paste(task: Task, given: dict[str, Any]) -> str:
+def to_paste(task: Task, given: dict[str, Any], has_model: bool) -> str:
     """This program's command with these settings, or if it is no command, a call."""
-    if not IS_COMMAND.get():
+    if not (IS_COMMAND.get() and READS_FLAGS.get()):
+        if has_model:  # It takes the place of a model's name.
+            given = {name: value for name, value in given.items() if name != "model"}
         keywords = ", ".join(f"{name}={value!r}" for name, value in given.items())
-        return f"spg.fit(task, {keywords})"
+        arguments = "task, model, tokenizer" if has_model else "task"
+        return f"spg.fit({arguments}, {keywords})"
 
     words = program()
     if "from_run" not in given:
         words += ["--task", task.name]
     for name, value in given.items():
-        words.append("--" + name.replace("_", "-"))
+        words.append(as_flag(name))
         if value is not True:
             words.append(str(value))
     return shlex.join(words)

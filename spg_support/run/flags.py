@@ -4,14 +4,17 @@ import argparse
 import os
 import sys
 from dataclasses import Field, fields
+from itertools import permutations
 from typing import Any, NoReturn
 
 import torch
 
 from spg import RANKS, Settings
 from spg_support.console import dashed
-from spg_support.model.gpu import gpu_shortcoming
-from spg_support.run.reuse import inherited_settings, stored_settings
+from spg_support.errors import InputError
+from spg_support.model.gpu import gpu_shortcoming, is_out_of_reach
+from spg_support.run import command, reuse
+from spg_support.run.refusals import check_given
 from spg_support.task import Task
 
 # Where the tiny model departs from the paper. A task's `tiny_defaults` may override these in turn.
@@ -43,8 +46,14 @@ def parse(
     tasks: dict[str, Task], argv: list[str] | None, kind: type[Settings], has_model: bool
 ) -> tuple[Task, Settings]:
     """The task and the settings that a command line asks for."""
-    given = vars(make_parser(tasks, kind).parse_args(argv))
-    return choose(tasks, given, kind, has_model)
+    parser = make_parser(tasks, kind)
+    given = vars(parser.parse_args(argv))
+    if argv is None or argv == sys.argv[1:]:
+        command.READS_FLAGS.set(True)
+    try:
+        return choose(tasks, given, kind, has_model)
+    except InputError as error:
+        parser.error(str(error))
 
 
 def from_keywords(
@@ -58,6 +67,8 @@ def from_keywords(
             raise TypeError(f"there is no setting {name!r}; spg.Settings lists them")
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
+        if getattr(value, "shape", None) == ():  # one of NumPy's numbers
+            value = value.item()
 
         wanted = type(defaults[name])
         if not isinstance(value, int | float if wanted is float else wanted):
@@ -81,21 +92,42 @@ def choose(
 
     `has_model` says that the caller brings a model, so that we need not fall back on the tiny one.
     """
-    stored = {}
-    if given.get("resume") and given.get("out"):
-        stored = stored_settings(given["out"], tasks, kind)
-    elif given.get("from_run"):
-        stored = inherited_settings(given["from_run"], tasks, kind, given.get("first", False))
+    stored = from_stored_run(tasks, given, kind)
 
     # Whoever changes the number of steps means it for evaluation too, unless they say otherwise.
     chosen = stored | given
     if "denoise_steps" in given and given["denoise_steps"] != stored.get("denoise_steps"):
         chosen["eval_steps"] = given.get("eval_steps", 0)
 
+    # Each of these two switches undoes the other, if that one is only remembered.
+    for on, off in permutations(["recompute", "keep_activations"]):
+        if given.get(on):
+            chosen[off] = given.get(off, False)
+
     first_task = next(iter(tasks))
     task = tasks[chosen.pop("task", first_task)]
     defaults = defaults_for(task, chosen, has_model)
-    return task, kind(**(defaults | chosen))
+    settings = kind(**(defaults | chosen))
+    check_given(settings, given, stored, has_model)
+    return task, settings
+
+
+def from_stored_run(
+    tasks: dict[str, Task], given: dict[str, Any], kind: type[Settings]
+) -> dict[str, Any]:
+    if given.get("resume") and given.get("out"):
+        folder, flag = given["out"], "--resume"
+        stored = reuse.stored_settings(folder, tasks, kind)
+    elif given.get("from_run"):
+        folder, flag = given["from_run"], "--from-run"
+        stored = reuse.inherited_settings(given, tasks, kind)
+    else:
+        return {}
+
+    # A program with one task, or a --task, says which is meant. Otherwise the run has to.
+    if len(tasks) > 1 and "task" not in given:
+        reuse.check_task_is_ours(folder, flag)
+    return stored
 
 
 def defaults_for(task: Task, chosen: dict[str, Any], has_model: bool) -> dict[str, Any]:
@@ -117,10 +149,10 @@ def tiny_defaults(task: Task) -> dict[str, Any]:
 
 
 def is_llada_the_default() -> bool:
-    if not torch.cuda.is_available():
-        return False
     # Ranks must all choose alike. Whoever starts several wants LLaDA, or to hear why it cannot run.
-    return RANKS > 1 or gpu_shortcoming() is None
+    if RANKS > 1:
+        return torch.cuda.is_available() or is_out_of_reach()
+    return torch.cuda.is_available() and gpu_shortcoming() is None
 
 
 # ---- The parser ----

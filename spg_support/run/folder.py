@@ -3,6 +3,8 @@
 import itertools
 import json
 import os
+import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +16,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from spg import RANK, Rollout, gather
+from spg_support.console import say
 from spg_support.errors import InputError
 from spg_support.model import lora
 
@@ -33,17 +36,19 @@ def new_name(task_name: str) -> str:
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The system frees the lock when its holder dies, even of kill -9."""
     new_folders = [path for path in [folder, *folder.parents] if not path.exists()]
-    lock = FileLock(folder / LOCK_FILE, blocking=False)
+    lock = FileLock(folder / LOCK_FILE)
 
     is_taken = False
     if RANK == 0:
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire()
+            if has_locks(folder):
+                lock.acquire(timeout=0)
         except Timeout:
             is_taken = True
     if any(gather([is_taken])):
-        raise InputError(f"--out {folder} is in use by a run that is still going")
+        holder = f"a run that is still going, and holds the lock {folder / LOCK_FILE}"
+        raise InputError(f"--out {folder} is in use by {holder}")
 
     try:
         yield
@@ -53,11 +58,26 @@ def locked(folder: Path) -> Iterator[None]:
             lock.release()
 
 
+def has_locks(folder: Path) -> bool:
+    """A cluster's file system may have none, which filelock cannot tell from a lock in use."""
+    if sys.platform == "win32":
+        return True
+    import fcntl  # Windows has none.
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            say(f"Warning: {folder} cannot be locked ({error}). Start no second run there.")
+            return False
+    return True
+
+
 def remove_if_unused(folder: Path, new_folders: list[Path]) -> None:
     """A run that fails before it has written anything should leave nothing behind."""
     with suppress(OSError):  # A folder above may be in use, and Windows keeps open files.
-        if os.listdir(folder) == [LOCK_FILE]:
-            (folder / LOCK_FILE).unlink()
+        if set(os.listdir(folder)) <= {LOCK_FILE}:
+            (folder / LOCK_FILE).unlink(missing_ok=True)
             for path in new_folders:
                 path.rmdir()
 
@@ -78,18 +98,19 @@ def wait_for_all() -> None:
 # ---- Writing, so that a crash leaves the old file or the new one, and never half of either ----
 
 
-def write(path: Path, data: bytes | list[dict]) -> None:
-    """Write bytes, or rows as JSON lines. Only rank 0 writes."""
+def write(path: Path, data: bytes | Iterator[bytes] | list[dict]) -> None:
+    """Write bytes, whole or in pieces, or rows as JSON lines. Only rank 0 writes."""
     if RANK > 0:
         return
-    if not isinstance(data, bytes):
+    if isinstance(data, list):
         data = json_lines(data)
+    pieces = [data] if isinstance(data, bytes) else data
 
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name("draft.tmp")
     try:
         with open(draft, "wb") as file:
-            file.write(data)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

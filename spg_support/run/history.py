@@ -1,7 +1,7 @@
 """A run's history, as it unfolds: its two tests, its log, its validations and its checkpoints."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -21,6 +21,7 @@ from spg_support.run.panels import Pieces
 from spg_support.run.refusals import refuse_if_used
 from spg_support.task import Problem, Splits, Task
 
+Merit = tuple[float, float]  # Rounds are ranked by validation accuracy, and then reward.
 OnRound = Callable[[dict[str, Any]], object]  # is given each round's metrics
 
 PATIENCE = 5  # rounds of nothing but non-finite updates, after which a run stops
@@ -29,7 +30,12 @@ SILENCE = 10  # rounds with no signal, after which a run says so
 
 class Run:
     def __init__(
-        self, s: Settings, task: Task, data: Splits, on_round: OnRound | None = None
+        self,
+        s: Settings,
+        task: Task,
+        data: Splits,
+        on_round: OnRound | None = None,
+        own_code: Sequence[str] = (),
     ) -> None:
         """Open the folder that --out names. Nothing is written yet."""
         self.task = task
@@ -37,17 +43,21 @@ class Run:
         self.folder = Path(s.out)
         self.path = self.folder / CHECKPOINT_FILE
         self.data = limited(data, s.eval_limit)
+        self.whole_validation = len(data.validation)
+        self.best_merit: Merit | None = None  # of the best weights, once we know it
         self.adapter_round = 0  # the round whose weights we last wrote to adapter/
+        self.tested_round = 0  # the round that any summary.json in the folder is about
         self.summary: dict[str, Any] = {"task": task.name}
         self.tensors: dict[str, Tensor] = {}
 
         # Data files may move before a run is resumed. It is their contents that count.
         fixed = reuse.fixed_flags(s)
         fixed["--task"] = task.name
-        fixed["checksum of the data"] = checkpoint.checksum(data.train, data.validation, data.test)
+        fixed[reuse.DATA] = checkpoint.checksum(data.train, data.validation, data.test)
         self.state = checkpoint.State(
             fixed=fixed,
             changeable=reuse.changeable_flags(s),
+            own_code=list(own_code),
             lora=None,
             steps_before=None,
             before=None,
@@ -64,9 +74,24 @@ class Run:
         """Take up the checkpoint's history, if it is that of the run which `s` describes."""
         stored, self.tensors = checkpoint.load(self.path)
         reuse.check_unchanged(s, self.state["fixed"], stored["fixed"], self.has_weights())
+
+        lost = [part for part in stored.get("own_code", []) if part not in self.state["own_code"]]
+        if lost:
+            source = f"--resume: {s.out} was trained with its program's own {' and '.join(lost)}"
+            raise InputError(f"{source}, which this one lacks; resume it from that program")
+
+        # On fewer problems, worse weights could take the place of the best by luck.
+        old_limit = stored.get("changeable", {}).get("--eval-limit") or self.whole_validation
+        validated = min(old_limit, self.whole_validation)
+        if stored["best_round"] and len(self.data.validation) < validated:
+            source = f"the {validated} problems on which the run has chosen its best weights"
+            raise InputError(f"--eval-limit {s.eval_limit} is below {source}")
+
+        stored["own_code"] = self.state["own_code"]
         stored["fixed"] = self.state["fixed"]
         stored["changeable"] = self.state["changeable"]
         self.state = stored
+        self.tested_round = stored["best_round"]
 
         # The last round is always validated. Without a best round, there must be one to come.
         done = len(stored["metrics"])
@@ -105,7 +130,7 @@ class Run:
                 self.keep(trainer, "first")
         self.save(trainer)
 
-    def finish(self, trainer: Trainer) -> dict[str, Any]:
+    def finish(self, trainer: Trainer, has_model: bool = False) -> dict[str, Any]:
         """Test the final weights, show them at work, and write the summary."""
         s = trainer.settings
         if not s.eval_only:
@@ -130,8 +155,9 @@ class Run:
             )
         elif checkpoint.of_kind(self.tensors, "first"):
             idea = {"from_run": s.out, "first": True, "rounds": 40, "omega": 0}
-            say(f"To try an idea from the same start: {command.to_paste(self.task, idea)}")
-        say(f"To ask the model: {command.how_to_ask(self.task, s, self.data)}")
+            words = command.to_paste(self.task, idea, has_model)
+            say(f"To try an idea from the same start: {words}")
+        say(f"To ask the model: {command.how_to_ask(self.task, s, self.data, has_model)}")
         return self.summary
 
     def test(self, trainer: Trainer, problems: list[Problem], when: str) -> dict[str, Any]:
@@ -230,19 +256,35 @@ class Run:
             for name, value in score.items():
                 if name.endswith(("accuracy", "reward")):
                     latest[f"validation_{name}"] = value
-            if trainer.settings.eval_limit:
+            if len(validation) < self.whole_validation:
                 latest["validation_limit"] = trainer.settings.eval_limit
 
-        # A resumed run may change --eval-limit, and scores on different sets do not compare.
-        limit = latest.get("validation_limit")
-        rivals = [row for row in rows if row.get("validation_limit") == limit]
-        if not validation or merit(latest) == max(merit(row) for row in rivals):
-            self.state["best_round"] = latest["round"]
-            self.keep(trainer, "best")
+            merit = (score["accuracy"], score["reward"])
+            if self.state["best_round"] and merit < self.merit_to_beat(trainer, validation):
+                return
+            self.best_merit = merit
+
+        self.state["best_round"] = latest["round"]
+        self.keep(trainer, "best")
+
+    def merit_to_beat(self, trainer: Trainer, validation: list[Problem]) -> Merit:
+        """How the best weights so far do on these problems."""
+        if self.best_merit:
+            return self.best_merit
+        row = self.state["metrics"][self.state["best_round"] - 1]
+        if "validation_limit" not in row:
+            return row["validation_accuracy"], row["validation_reward"]
+
+        # Before this resume they were scored on only some problems, so they sit the test again.
+        self.keep(trainer, "now")
+        self.put_back(trainer, "best")
+        score, _ = trainer.evaluate(validation, "validating the best weights")
+        self.put_back(trainer, "now")
+        self.best_merit = (score["accuracy"], score["reward"])
+        return self.best_merit
 
     def return_to_best(self, trainer: Trainer) -> None:
-        best = checkpoint.of_kind(self.tensors, "best")
-        copy_weights(checkpoint.name_of(self.path), best, trainer.weights)
+        self.put_back(trainer, "best")
 
         best_round = self.state["best_round"]
         was_validated = "validation_accuracy" in self.state["metrics"][best_round - 1]
@@ -260,9 +302,17 @@ class Run:
         for name, weight in trainer.weights.items():
             self.tensors[f"{kind}/{name}"] = weight.data.to("cpu", copy=True)
 
+    def put_back(self, trainer: Trainer, kind: str) -> None:
+        stored = checkpoint.of_kind(self.tensors, kind)
+        copy_weights(checkpoint.name_of(self.path), stored, trainer.weights)
+
     def save(self, trainer: Trainer) -> None:
         if RANK > 0:
             return
+
+        # A finished run that goes on may find better weights than those which its summary tested.
+        if self.state["best_round"] != self.tested_round:
+            (self.folder / "summary.json").unlink(missing_ok=True)
 
         lora_config = getattr(trainer.model, "lora", None)
         if lora_config and self.state["best_round"] != self.adapter_round:
@@ -280,8 +330,7 @@ class Run:
 
     def restore(self, trainer: Trainer) -> None:
         """Put the checkpoint's weights and optimiser state into the trainer."""
-        stored = checkpoint.of_kind(self.tensors, "now")
-        copy_weights(checkpoint.name_of(self.path), stored, trainer.weights)
+        self.put_back(trainer, "now")
 
         for name, weight in trainer.weights.items():
             for kind in STATE_KINDS:
@@ -306,17 +355,17 @@ def prompt_fits(tokenizer: Tokenizer, text: str, room: int) -> bool:
 
 
 def limited(data: Splits, limit: int) -> Splits:
-    """The splits with only their first problems for validation and the test; with 0, all."""
+    """The splits with at most `limit` problems for validation and for the test; with 0, all."""
     if not limit:
         return data
-    return replace(data, validation=data.validation[:limit], test=data.test[:limit])
+
+    # Validation comes in runs of like problems, such as 22 of one grid, so we spread out over it.
+    size = len(data.validation)
+    count = min(limit, size)
+    validation = [data.validation[i * size // count] for i in range(count)]
+    return replace(data, validation=validation, test=data.test[:limit])
 
 
 def has_stepped(trainer: Trainer) -> bool:
     """An optimiser has no state before its first step."""
     return any(trainer.optimizer.state.values())
-
-
-def merit(row: dict[str, Any]) -> tuple[float, float]:
-    """Rounds are ranked by validation accuracy, and then reward. Unvalidated ones come last."""
-    return row.get("validation_accuracy", -1), row.get("validation_reward", 0)

@@ -6,15 +6,56 @@ from pathlib import Path
 from typing import Any
 
 from spg import Settings
-from spg_support.console import dashed
+from spg_support.console import as_flag, dashed, say
 from spg_support.errors import InputError
 from spg_support.model.lora import check_adapter
+from spg_support.model.network import Network
 from spg_support.run import checkpoint
 from spg_support.run.checkpoint import CHECKPOINT_FILE
 from spg_support.run.folder import nearest_existing
-from spg_support.run.reuse import resumes_with_weights
+from spg_support.run.reuse import adapter_config, resumes_with_weights
 
 MOST_ROLLOUTS = 100_000  # in one round. Far more would hang, or fill the memory.
+
+
+def check_given(
+    s: Settings, given: dict[str, Any], stored: dict[str, Any], has_model: bool
+) -> None:
+    """What can be judged only by knowing which settings the user gave, and which are defaults."""
+    if given.get("ask") == "":
+        raise InputError("--ask is blank")
+    if s.resume:
+        return
+
+    # An adapter that exists already has its shape.
+    shape = {"lora_rank": "r", "lora_alpha": "lora_alpha"}
+    if shape.keys() & given and (s.from_run or s.adapter) and not (s.tiny or has_model):
+        config = adapter_config(s) or check_adapter(s.adapter)
+        for name, key in shape.items():
+            if given.get(name, config[key]) != config[key]:
+                source = f"the adapter of {s.from_run or s.adapter} has {config[key]}"
+                raise InputError(f"{as_flag(name)} {given[name]} is for a new adapter; {source}")
+
+    # One command may be meant for both a laptop and a GPU, so these get only a warning.
+    unused = []
+    if s.tiny:
+        unused += [*shape, "recompute", "keep_activations", "keep_template"]
+    if s.from_run or not (s.tiny or has_model):
+        unused += ["warm_steps", "teacher"]
+    for name in unused:
+        if given.get(name) and given[name] != stored.get(name):
+            say(f"Warning: {as_flag(name)} has no effect on the model that this run starts from.")
+
+
+def check_own_model(s: Settings, model: Any) -> None:
+    if s.adapter and getattr(model, "adapter_folder", None) != Path(s.adapter):
+        advice = "call spg.load_adapter(model, folder) first"
+        raise InputError(f"--adapter is not loaded into a model that a program brings: {advice}")
+
+    # A run names its adapter's weights as PEFT does for LLaDA. On another model none would load.
+    is_training = not (s.eval_only or s.ask)
+    if is_training and hasattr(model, "lora") and not isinstance(model, Network):
+        raise InputError("add_lora is for spg.Network: adapt other models with the peft package")
 
 
 def check_settings(s: Settings) -> None:
@@ -40,7 +81,8 @@ def check_settings(s: Settings) -> None:
         raise InputError("--first does not go with --last")
     if s.ask and (s.resume or s.check):
         raise InputError("--ask does not go with --resume or --check: name a run with --from-run")
-    if not os.access(nearest_existing(Path(s.out)), os.W_OK | os.X_OK):
+    needs_folder = s.out or not (s.ask or s.check)
+    if needs_folder and not os.access(nearest_existing(Path(s.out)), os.W_OK | os.X_OK):
         raise InputError(f"--out {s.out or 'runs/'} is not a folder that can be written")
     if s.resume and (s.eval_only or not s.out):
         raise InputError("--resume needs --out, and does not go with --eval-only")
@@ -67,7 +109,9 @@ def check_source(s: Settings, has_model: bool) -> None:
     source = f"--from-run {s.from_run}"
     if state["before"] is None:
         raise InputError(f"{source} was stopped before it had saved any weights")
-    if s.first and not checkpoint.has_kind(path, "first"):
+    if Path(s.from_run).resolve() == Path(s.out).resolve() and s.out and not s.ask:
+        raise InputError(f"{source} is also --out: choose another folder, or use --resume")
+    if s.first and not any(name.startswith("first/") for name in checkpoint.names_in(path)):
         advice = "start a new run with its flags and --seed, which begins as it did"
         raise InputError(f"--first: {s.from_run} has not kept its first weights; {advice}")
     if s.adapter and ("lora" in state or not state["fixed"]["--adapter"]):

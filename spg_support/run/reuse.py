@@ -1,24 +1,31 @@
 """Taking up a stored run again, with --resume or --from-run: its settings, then its weights."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from spg import Settings, Trainer
-from spg_support.console import dashed, say
+from torch import Tensor
+
+from spg import Advantage, Loss, Settings, Trainer, group_advantages, spg_loss
+from spg_support.console import as_flag, dashed, say
 from spg_support.errors import InputError, check_fit, reading
 from spg_support.model import lora
 from spg_support.model.network import copy_weights
 from spg_support.run import checkpoint
 from spg_support.run.checkpoint import CHECKPOINT_FILE
 from spg_support.task import Task
+from tasks import TASKS
 
 # ---- Its settings ----
 
 CHANGEABLE_GROUPS = ("run", "memory")
 NOT_STORED = ("out", "resume", "eval_only", "check", "ask")  # They belong to a command alone.
 STARTING_POINTS = ("adapter", "from_run", "last", "first")  # where a run's first weights came from
+DATA = "checksum of the data"  # its key among the fixed settings
+DATA_FILES = ("train_data", "eval_data")
+TASK_CODE = ("prompt", "tiny_prompt", "reward", "is_correct")
 
 # Checkpoints of version 0.1.0 hold no changeable settings, so they get that version's defaults.
 FIRST_DEFAULTS = {"eval_every": 25, "save_every": 10, "batch_tokens": 8192, "rollout_tokens": 16384}
@@ -50,6 +57,26 @@ def changeable_flags(s: Settings) -> dict[str, Any]:
     }
 
 
+def own_code(task: Task, loss: Loss, advantage: Advantage) -> list[str]:
+    """The parts that a program brings in place of ours. No checkpoint can hold them."""
+    ours = TASKS.get(task.name)
+    parts = [name for name in TASK_CODE if getattr(task, name) is not getattr(ours, name, None)]
+    if loss is not spg_loss:
+        parts.append("loss")
+    if advantage is not group_advantages:
+        parts.append("advantage")
+    return parts
+
+
+def check_task_is_ours(folder: str, flag: str) -> None:
+    """Refuse to take one of our tasks for that of a run which had its own."""
+    state = checkpoint.read_state(Path(folder, CHECKPOINT_FILE), flag)
+    name = state["fixed"]["--task"]
+    if name not in TASKS or set(state.get("own_code", [])) & set(TASK_CODE):
+        source = f"{flag}: {folder} was trained on its program's own task {name!r}"
+        raise InputError(f"{source}, with its own prompt or reward; use that program")
+
+
 def stored_settings(folder: str, tasks: dict[str, Task], kind: type[Settings]) -> dict[str, Any]:
     """By field, the settings of the run in a folder, and its "task" if that is one of `tasks`."""
     try:
@@ -71,15 +98,24 @@ def stored_settings(folder: str, tasks: dict[str, Task], kind: type[Settings]) -
 
 
 def inherited_settings(
-    folder: str, tasks: dict[str, Task], kind: type[Settings], is_first: bool = False
+    given: dict[str, Any], tasks: dict[str, Task], kind: type[Settings]
 ) -> dict[str, Any]:
-    """What --from-run takes over: the task, the model and the sampler. With --first, everything."""
-    names = {
-        f.name for f in fields(kind) if is_first or f.metadata["group"] in ("model", "sampler")
-    }
-    names = (names | {"task"}) - set(STARTING_POINTS)
-    stored = stored_settings(folder, tasks, kind)
-    return {name: value for name, value in stored.items() if name in names}
+    """What --from-run takes over: the task, its data, the model and the sampler."""
+    stored = stored_settings(given["from_run"], tasks, kind)
+    names = {f.name for f in fields(kind) if f.metadata["group"] in ("model", "sampler")}
+    if given.get("first"):  # An experiment should differ from the run only in what it changes.
+        names = set(stored)
+    names -= {*STARTING_POINTS, *DATA_FILES}
+
+    # Testing on other data than the run's could mean testing on what it was trained on.
+    its_task = stored.get("task")
+    is_same_task = its_task and tasks[given.get("task", its_task)].name == its_task
+    needs_data = not (given.get("ask") and stored.get("tiny"))  # LLaDA's examples depend on it.
+    for name in DATA_FILES:
+        if stored.get(name) and name not in given and is_same_task and needs_data:
+            say(f"Using {as_flag(name)} {stored[name]}, as {given['from_run']} did.")
+            names.add(name)
+    return {name: value for name, value in stored.items() if name in names or name == "task"}
 
 
 def first_defaults(task: Task, is_tiny: bool) -> dict[str, Any]:
@@ -104,7 +140,14 @@ def check_unchanged(
     # Once the checkpoint has weights, it does not matter where they first came from.
     if has_weights:
         wanted |= {flag: now[flag] for flag in ("--adapter", "--from-run")}
-    check_fit("--resume: this command", now, wanted)
+
+    # Other settings, such as another task, may be the cause of other data. So they come first.
+    check_fit("--resume: this command", now, wanted | {DATA: now[DATA]})
+    if now[DATA] != wanted[DATA]:
+        raise InputError(
+            f"--resume: the {DATA} differs from the run's. Give the files that it began with as"
+            f" --train-data and --eval-data, or go on from its weights with --from-run {s.out}"
+        )
 
 
 # ---- Its weights ----
@@ -112,7 +155,10 @@ def check_unchanged(
 
 def load_weights(trainer: Trainer) -> None:
     """Give the trainer the best weights of --from-run, or those of --first or --last."""
-    s = trainer.settings
+    load_into(trainer.weights, trainer.settings)
+
+
+def load_into(model_weights: Mapping[str, Tensor], s: Settings) -> None:
     state, tensors = checkpoint.load(Path(s.from_run, CHECKPOINT_FILE), "--from-run")
 
     # A run that was stopped before its first validation has only its latest weights.
@@ -126,7 +172,7 @@ def load_weights(trainer: Trainer) -> None:
         weights = checkpoint.of_kind(tensors, "now")
         say(f"Starting from the last weights of {s.from_run}: round {len(state['metrics'])}")
 
-    copy_weights(f"--from-run {s.from_run}", weights, trainer.weights)
+    copy_weights(f"--from-run {s.from_run}", weights, model_weights)
 
 
 def resumes_with_weights(s: Settings) -> bool:

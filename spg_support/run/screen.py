@@ -4,7 +4,7 @@ Nothing here is staged. We watch what goes into the model while the real work is
 """
 
 import importlib.metadata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -95,8 +95,20 @@ def recording(model: Any, length: int, is_training: bool = False) -> Iterator[li
 
 
 def pieces_of(trainer: Trainer, tokens: list[int]) -> Pieces:
+    """Each token's text. Its neighbour may decide whether a space goes before it, as in BERT."""
+    decode = trainer.tokenizer.decode
+    pieces: Pieces = []
+    for i, token in enumerate(tokens):
+        previous = tokens[max(i - 1, 0) : i]
+        before = decode(previous)
+        both = decode([*previous, token])
+        pieces.append(both.removeprefix(before) if both.startswith(before) else decode([token]))
+    return pieces
+
+
+def with_masks(trainer: Trainer, finished: Pieces, copy: Sequence[int]) -> Pieces:
     mask_id = trainer.model.mask_id
-    return [None if token == mask_id else trainer.tokenizer.decode([token]) for token in tokens]
+    return [None if token == mask_id else piece for piece, token in zip(finished, copy)]
 
 
 # ---- One group ----
@@ -177,7 +189,7 @@ def show_copies(
         scoring = scorings[rollout.index]
         finished = pieces_of(trainer, rollout.tokens)
         for copy in scoring.copies[:MOST_COPIES]:
-            panels.append(Panel(f"no. {number}", pieces_of(trainer, copy), finished))
+            panels.append(Panel(f"no. {number}", with_masks(trainer, finished, copy), finished))
         bounds = f"ELBO {scoring.elbo:.2f}, EUBO {scoring.eubo:.2f}"
         verdicts.append(f"No. {number} is {quality}. Per token: {bounds}. We {fate}.")
         if scoring.eubo < scoring.elbo:
@@ -206,7 +218,8 @@ def denoise(trainer: Trainer, problem: Problem) -> Denoising:
 
     # Only the valid tokens are shown, so steps that reveal none of them are left out.
     states = dict.fromkeys(tuple(row[: len(tokens)]) for row in [*rows, tokens])
-    return Denoising([pieces_of(trainer, list(state)) for state in states], text)
+    finished = pieces_of(trainer, tokens)
+    return Denoising([with_masks(trainer, finished, state) for state in states], text)
 
 
 def show_denoising(problem: Problem, steps: list[Pieces], most: int = MOST_STEPS) -> None:
