@@ -23,9 +23,9 @@ ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sa
     7. Small helpers   padding, batches, text, several GPUs, figures for the log. You may skip it
     8. The command     `python spg.py --task sudoku`
 
-Parts 1 to 7 need no other file: bring a model and a reward, and `Trainer` trains it. The command
-adds the four tasks of tasks.py, and from spg_support/ the flags, the checkpoints and two models.
-These are LLaDA, which is pretrained and has 8B weights, and a tiny model that trains on a CPU.
+This file is enough: bring a model and a reward, and `Trainer` trains it. The command adds the four
+tasks of tasks.py, and from spg_support/ the flags, the checkpoints, the Muon optimiser and two
+models: LLaDA, which is pretrained and has 8B weights, and a tiny one that learns Sudoku on a CPU.
 
 Equation numbers are those of Wang et al., arXiv 2510.09541v3. A note that begins with "Departure"
 says where we differ from that paper or its authors' code. Skip those on a first reading.
@@ -89,9 +89,9 @@ def block_masks(
 ) -> list[list[bool]]:
     """Mask as the sampler does (Sec. 3.3). This is SPG's masker.
 
-    The sampler finishes one block of `block_length` tokens before it starts the next, so it never
-    meets holes scattered everywhere. Our few copies are better spent on states like those that it
-    does meet. So each copy imitates one moment of its work (# is a mask):
+    The model writes from left to right in blocks of `block_length` tokens, and finishes each before
+    it starts the next. So it never restores a token from a later block, as random masks would have
+    it do. Instead, each copy imitates one moment of the sampler's work (# is a mask):
 
         earlier blocks      the chosen block    later blocks
         a b c d  e # g h    # j # #             # # # #  # # #
@@ -165,10 +165,10 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
         EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ]
 
-    The ELBO is a mean of logs, and this is the log of a mean. In the ELBO's gradient, a copy counts
-    the same however likely the token is there. Here it counts in proportion to w p^beta. So we push
-    hardest in the contexts where the model is likeliest to write the token, and the more so the
-    larger the setting beta is.
+    The ELBO is a mean of logs, which the worst contexts drag down. This is the log of a mean, which
+    the best contexts hold up, and the more so the larger we set the exponent beta. In its gradient
+    a copy counts in proportion to w p^beta, where in the ELBO's all count alike. So we push hardest
+    in the contexts where the model is likeliest to write the token.
 
     For beta >= 1, Theorem 1 says that log pi <= EUBO + a constant. We leave the constant out, since
     it has no gradient. So the value that we return may lie below log pi.
@@ -198,7 +198,10 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
 
 class Model(Protocol):
-    """A masked diffusion model. It is a torch module, and this is all that we ask of it."""
+    """A masked diffusion model. It is a torch module, and this is all that we ask of it.
+
+    Unlike a GPT's, its attention looks both ways, and its logits at i are for the token at i.
+    """
 
     mask_id: int
     eos_id: int
@@ -248,7 +251,7 @@ def masked_logp(
 
     # Mask. Each copy of each completion becomes one row of the model's input.
     prompts = []
-    copies = []
+    masked_copies = []
     masks = []
     for completion in batch:
         # Each update draws fresh masks. Departure: the authors' code reuses them.
@@ -258,13 +261,17 @@ def masked_logp(
             # The prompt gets a few holes too, but it is never scored.
             prompt_mask = mask_lightly(rng, len(completion.prompt), s.light_masking)
             prompts.append(hide(completion.prompt, prompt_mask, model.mask_id))
-            copies.append(hide(completion.tokens, mask, model.mask_id))
+            masked_copies.append(hide(completion.tokens, mask, model.mask_id))
             masks.append(mask)
 
-    # Masks fill a short completion out to L, since the sampler too works on all L positions. The
-    # model reads them (is_real), but we never score them (not is_valid). The padding before a short
-    # prompt is neither read nor scored.
-    ids, is_real = pad(model, prompts, copies, L)  # (N * m, T)
+    # Masks fill a short completion out to L, since the sampler too works on all L positions.
+    #
+    #                 padding  prompt   copy, to its EOS   the rest of L
+    #     ids         . .      a # c    x # z #            # # #
+    #     is_real              1 1 1    1 1 1 1            1 1 1          the model reads these
+    #     is_masked                     0 1 0 1            1 1 1
+    #     is_valid                      1 1 1 1            0 0 0
+    ids, is_real = pad(model, prompts, masked_copies, L)  # (N * m, T)
     is_masked = pad_right(masks, L, filler=True, device=ids.device).view(-1, m, L)  # (N, m, L)
     truth = pad_right([c.tokens for c in batch], L, filler=-1, device=ids.device)  # (N, L)
     is_valid = truth != -1
@@ -312,8 +319,8 @@ def sandwich(
 ) -> Tensor:
     """Eq. 4, with a bound in place of log pi. Each tensor has one entry per completion, (N,).
 
-    Take the lower bound where A >= 0, and the upper where A < 0. Then A * bound <= A * log pi for
-    either sign of A, so the result is a floor under Eq. 4, and safe to raise (Eq. 5).
+    Take the lower bound where A >= 0, and the upper where A < 0. If both hold, A * bound is at most
+    A * log pi for either sign of A. So the result is a floor under Eq. 4, safe to raise (Eq. 5).
     """
     # That is the case omega = 1. But few copies give the EUBO a noisy gradient, and mixing in some
     # ELBO can steady it (Eq. 8, Proposition 1), at the price of a less sure ceiling.
@@ -512,14 +519,7 @@ def pick(probabilities: Tensor, uniform: Tensor) -> Tensor:
 
 
 # ---- 6. Algorithm 1 ----
-#
-#     for each round:                                              learn
-#         draw some prompts
-#         sample g completions of each                             run_round
-#         reward them, and compute their advantages
-#         mu times (4 in the paper), on that same batch:
-#             mask m fresh copies of each completion               update
-#             take one optimiser step on the sandwiched loss
+# First come its settings, and what it asks of a task. The algorithm itself is `Trainer`.
 
 
 def flag(group: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
@@ -529,7 +529,7 @@ def flag(group: str, default: Any, help: str, least: float = 0, most: float = 1e
 
 @dataclass
 class Settings:
-    """The defaults are the paper's. For the algorithm, read the groups "method" and "sampler"."""
+    """The defaults are the paper's. Read "The method" and "The sampler", and skip the rest."""
 
     # What the command trains.
     # Departure: our LLaDA is in bf16, not 4 bits, and its LoRA adapter has no dropout.
@@ -562,7 +562,7 @@ class Settings:
     random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
     cache: bool = flag("sampler", False, "much faster, approximate rollouts; not for evaluation")
 
-    # Memory. These change the result only by rounding.
+    # Memory. These change the result only by rounding. It takes the command to measure what fits.
     batch_tokens: int = flag("memory", 8192, "per backward pass; on a GPU, 0: as many as fit")
     rollout_tokens: int = flag("memory", 16384, "the same, per forward pass of the sampler")
     keep_activations: bool = flag("memory", False, "never recompute them: faster, but larger")
@@ -577,7 +577,7 @@ class Settings:
     out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
     resume: bool = flag("run", False, "go on from the checkpoint in --out, with its settings")
 
-    _: KW_ONLY  # In Python, the rest can be given only by name.
+    _: KW_ONLY  # More for the command. In Python, these can be given only by name.
     recompute: bool = flag("memory", False, "always recompute activations, even where they fit")
     check: bool = flag("run", False, "do not train, but try the run's memory, time and rewards")
     eval_limit: int = flag("run", 0, "test and validate on only this many problems; 0 means all")
@@ -597,11 +597,10 @@ Problem = dict[str, Any]  # whatever a task needs to know, such as a question an
 class TaskLike(Protocol):
     """All that a round asks of a task."""
 
-    @property
-    def prompt(self) -> Callable[[Problem], str]:
-        """prompt(problem) is the text that the model is given."""
+    def prompt(self, problem: Problem, /) -> str:
+        """The text that the model is given."""
 
-    def grade(self, problem: Problem, text: str) -> tuple[float, bool]:
+    def grade(self, problem: Problem, text: str, /) -> tuple[float, bool]:
         """The reward for the model's text, and whether that text is correct."""
 
 
@@ -632,7 +631,15 @@ Figures = list[tuple[str, list[float]]]  # statistics for the log: names, with t
 
 @dataclass
 class Trainer:
-    """Trains the model's weights in place: Trainer(task, model, tokenizer, settings).learn(...).
+    """Algorithm 1. It trains the model's weights in place.
+
+        for each round:                                              learn
+            draw some prompts
+            sample g completions of each                             run_round
+            reward them, and compute their advantages
+            mu times (4 in the paper), on that same batch:
+                mask m fresh copies of each completion               update
+                take one optimiser step on the sandwiched loss
 
     With several GPUs each runs one process, a *rank*, which samples its share of the prompts.
     Alone there is one rank, and the helpers that share out or add up over ranks change nothing.
@@ -654,7 +661,7 @@ class Trainer:
         copy_from_first_rank(self.weights.values())
         self.optimizer = make_optimizer(self.weights, self.settings.muon)
 
-        # The latest round's rollouts, and the figures of its updates, for whoever wants to look.
+        # The latest round's rollouts, and the figures of its updates, which the command shows.
         self.rollouts: list[Rollout] = []
         self.figures: list[Figures] = []
 
@@ -694,8 +701,8 @@ class Trainer:
         # 2. Reward them, and compare each with its group.
         for rollout in rollouts:
             rollout.reward, rollout.is_correct = self.task.grade(rollout.problem, rollout.text)
-        rewards = torch.tensor([r.reward for r in rollouts]).view(-1, s.group_size)  # (prompts, g)
-        advantages = self.advantage(rewards)
+        rewards = torch.tensor([float(rollout.reward) for rollout in rollouts])
+        advantages = self.advantage(rewards.view(-1, s.group_size))  # (prompts, g)
         for rollout, advantage in zip(rollouts, advantages.flatten().tolist()):
             rollout.advantage = advantage
         batch = [Completion(r.prompt, r.tokens, r.advantage, r.index) for r in rollouts]
@@ -831,7 +838,7 @@ def warm_start(
 
     A new model needs this, because one that writes noise earns no reward to learn from. It needs no
     new loss. Pretraining raises the ELBO under random masks, which is our own loss with every
-    advantage at 1. The command's tasks bring a teacher of their own.
+    advantage at 1. It takes `settings.warm_steps` steps. Only the command's tasks bring a teacher.
     """
     s = trainer.settings
     task: Any = trainer.task
@@ -877,7 +884,7 @@ def warm_start(
 
 
 # ---- 7. Small helpers ----
-# The method is complete, and nothing here is part of it.
+# The method is complete. These only fetch and carry for it.
 
 # -- Tensors and batches --
 

@@ -741,7 +741,7 @@ class Dictation:
 
     def grade(self, problem, text):
         reward = sum(written == wanted for written, wanted in zip(text, problem["answer"]))
-        return float(reward), text == problem["answer"]
+        return reward, text == problem["answer"]
 
 
 PROBLEM = {"answer": "0110"}

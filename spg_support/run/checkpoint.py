@@ -90,6 +90,8 @@ def load(path: Path, flag: str = "--resume") -> tuple[State, dict[str, Tensor]]:
             with safetensors.safe_open(path, "pt") as file:
                 tensors[name] = file.get_tensor(name).clone()
 
+        if read_header(path, flag) != header:  # A run that is still going has saved meanwhile.
+            raise InputError(f"{name_of(path, flag)} was replaced while it was read; try again")
         if checksum(header["state"], tensors) != header.get("checksum"):
             raise InputError(f"{name_of(path, flag)} is damaged: its checksum is wrong")
         return json.loads(header["state"]), tensors
