@@ -1046,9 +1046,9 @@ def check_model(model: Model, s: Settings) -> None:
         except TypeError:
             raise input_error("--cache needs a model whose fourth argument is a cache") from None
 
-    has_blocks = any("blocks." in name for name, _ in model.named_parameters())
+    has_blocks = any("blocks." in name and p.requires_grad for name, p in model.named_parameters())
     if s.muon and not has_blocks and not s.resume:
-        raise input_error("--muon is for the matrices in a model's `blocks`, and this has none")
+        raise input_error("--muon needs a model with `blocks` to train: pass --no-muon")
 
 
 def as_seed(text: str) -> int:

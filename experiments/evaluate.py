@@ -3,9 +3,9 @@
     python -m experiments.evaluate --task sudoku --adapter runs/sudoku/adapter
     python -m experiments.evaluate --task gsm8k --lengths 256 --decoders 32 32-random
 
-The model is loaded once. Every test takes half as many steps as it has tokens. The flags of spg.py
-apply too, such as --model and --eval-limit, and --eval-data defaults to the paper's test set,
-unless --from-run had its own.
+The model is loaded once. Every test takes half as many steps as it has tokens. Flags of spg.py such
+as --model and --eval-limit apply too. The test set is the paper's, unless --eval-data or the run in
+--from-run names another.
 """
 
 import argparse
@@ -34,6 +34,13 @@ LENGTHS = [128, 256, 512]
 # A decoder is named by its block length. It reveals the surest tokens first, unless it says random.
 DECODERS = ["16", "32", "64", "32-random", "whole", "whole-random"]
 USUAL_DECODER = "32"
+SAMPLER_FLAGS = (
+    "--gen-length",
+    "--block-length",
+    "--denoise-steps",
+    "--eval-steps",
+    "--random-order",
+)
 
 # The paper's scores in percent, with the usual decoder, at each of LENGTHS. Sudoku's count cells.
 PAPER_BEFORE_RL = {
@@ -150,6 +157,8 @@ def evaluate(task: Task, settings: spg.Settings, tests: list[Test]) -> list[dict
         data = limited(launch.load_data(tested, task, has_model=False), s.eval_limit)
         for note in data.notes:
             say(note)
+        if s.from_run and not s.eval_data and task.name in ("sudoku", "countdown"):
+            say("Warning: that run lacked --eval-data paper, so it may have seen these problems.")
         torch.manual_seed(s.seed)
         model, tokenizer = launch.make_model(s, launch.device_for(s))
         trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
@@ -181,6 +190,9 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
     parser.add_argument("--lengths", nargs="+", type=int, help="tokens per answer")
     parser.add_argument("--decoders", nargs="+", choices=DECODERS)
     flags, others = parser.parse_known_args(argv)
+    for word in others:
+        if word.partition("=")[0] in SAMPLER_FLAGS:
+            parser.error(f"each test sets its own {word}: choose with --lengths and --decoders")
 
     # These are tests of LLaDA, so we never fall back on the tiny model.
     if flags.task:

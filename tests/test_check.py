@@ -191,7 +191,11 @@ def test_evaluate_loads_once_and_answers_as_eval_only_does(llada, tmp_path, monk
     assert ours["completion"] == wanted["completion"]
     assert "| 128 | 32 | 0.0 | 0.0 to 79.3 | 18.8 | 68.8 |" in capsys.readouterr().out
 
-    for more, cause in [(["--lengths", "48"], "--lengths 48"), ([], "already holds scores")]:
+    for more, cause in [
+        (["--lengths", "48"], "--lengths 48"),
+        (["--gen-length=64"], "sets its own"),
+        ([], "already holds scores"),
+    ]:
         with pytest.raises(SystemExit, match=cause):
             evaluate.main([*flags, *more, "--out", str(tmp_path / "tests")])
 

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -75,6 +76,7 @@ def test_a_file_that_has_gone_or_changed_is_named_with_what_to_do(own_files):
     [
         ("reward", replace(COUNTDOWN, reward=lambda *_: 100.0), {}),
         ("prompt", replace(COUNTDOWN, tiny_prompt=lambda problem: "?"), {}),
+        ("load", replace(COUNTDOWN, tiny_load=COUNTDOWN.load), {}),
         ("loss", COUNTDOWN, {"loss": lambda *arguments: spg.spg_loss(*arguments)}),
         ("advantage", COUNTDOWN, {"advantage": lambda rewards: rewards}),
     ],
@@ -85,6 +87,25 @@ def test_a_program_s_own_code_is_not_replaced_by_ours(part, task, keywords):
         with refused(f"program's own .*{part}"):
             command("--out", "a", "--resume", "--rounds", 2, *more)
     assert spg.fit(task, out="a", resume=True, rounds=2, **keywords)["best_round"]
+
+
+def test_a_change_of_loss_that_is_asked_for_is_told(capsys):
+    spg.fit(COUNTDOWN, out="a", **BRIEFLY)
+    spg.fit(COUNTDOWN, out="a", resume=True, rounds=2, loss=lambda *given: spg.spg_loss(*given))
+    command("--from-run", "a", "--first")
+    assert capsys.readouterr().out.count("trained with another loss") == 2
+
+
+@pytest.mark.parametrize("is_command", [False, True])
+def test_what_a_test_on_another_task_prints_can_be_pasted(monkeypatch, capsys, is_command):
+    spg.fit(COUNTDOWN, out="a", **BRIEFLY)
+    flags = ["--from-run", "a", "--task", "sudoku", "--eval-only", "--eval-limit", "1"]
+    monkeypatch.setattr(sys, "argv", ["spg.py", *flags] if is_command else ["notebook"])
+    monkeypatch.setattr(sys, "orig_argv", ["python", *sys.argv])
+    command(*flags)
+    pasted = capsys.readouterr().out.splitlines()[-1].removeprefix("To ask the model: ")
+    answer = command(*shlex.split(pasted)[2:]) if is_command else eval(pasted, {"spg": spg})
+    assert "puzzle" in answer["problem"]
 
 
 def test_a_custom_task_s_run_is_not_tested_as_another_task():

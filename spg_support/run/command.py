@@ -82,9 +82,6 @@ def resume_command(s: Settings) -> str:
     if not (s.resume or s.check or s.ask) and Path(s.out, CHECKPOINT_FILE).exists():
         flags = ["--out", s.out, "--resume"]
 
-    # torchrun starts us as `python -u script ...`, and does not tell us all of its own flags.
-    if not IS_ONE_NODE:
-        return f"on each node, the same command again {shlex.join(flags)}"
     if flags and not READS_FLAGS.get():
         return f"run the program again, with the settings out={s.out!r} and resume=True"
     return this_command(*flags)
@@ -92,6 +89,9 @@ def resume_command(s: Settings) -> str:
 
 def this_command(*flags: str) -> str:
     """The command that started this program, with some more flags."""
+    # torchrun starts us as `python -u script ...`, and does not tell us all of its own flags.
+    if not IS_ONE_NODE:
+        return f"on each node, the same command again {shlex.join(flags)}"
     if RANKS > 1:
         return shlex.join(["torchrun", f"--nproc-per-node={RANKS}", *sys.orig_argv[2:], *flags])
     return shlex.join([*sys.orig_argv, *flags])
@@ -103,34 +103,35 @@ def program() -> list[str]:
     return sys.orig_argv[: len(sys.orig_argv) - flag_count]
 
 
-def how_to_ask(task: Task, s: Settings, data: Splits, has_model: bool = False) -> str:
-    """What to paste in order to ask the model with which a run has ended."""
-    if not s.eval_only:
-        source: dict[str, Any] = {"from_run": s.out}
-    elif s.from_run:
-        source = {"from_run": s.from_run, "last": s.last, "first": s.first}
-    else:
-        source = {"tiny": s.tiny, "model": s.model, "adapter": s.adapter}
-        source |= {"keep_template": s.keep_template}
+def question_for(task: Task, s: Settings, data: Splits) -> dict[str, Any]:
+    """The settings that ask a question of the model with which a run has ended."""
     example = task.asking.example if task.asking else json.dumps(data.test[0], default=str)
-    given = {name: value for name, value in source.items() if value}
-    return to_paste(task, given | {"ask": example}, has_model)
+    if not s.eval_only:
+        return {"from_run": s.out, "ask": example}
+
+    # A test keeps no weights, so we repeat how it came by them.
+    names = ("from_run", "last", "first", "tiny", "model", "adapter", "keep_template", "eval_data")
+    source = {name: getattr(s, name) for name in names if getattr(s, name)}
+    return {"task": task.name, **source, "ask": example}
 
 
-def to_paste(task: Task, given: dict[str, Any], has_model: bool) -> str:
-    """This program's command with these settings, or if it is no command, a call."""
-    if not (IS_COMMAND.get() and READS_FLAGS.get()):
-        if has_model:  # It takes the place of a model's name.
-            given = {name: value for name, value in given.items() if name != "model"}
-        keywords = ", ".join(f"{name}={value!r}" for name, value in given.items())
-        arguments = "task, model, tokenizer" if has_model else "task"
-        return f"spg.fit({arguments}, {keywords})"
-
+def as_command(settings: dict[str, Any]) -> str:
     words = program()
-    if "from_run" not in given:
-        words += ["--task", task.name]
-    for name, value in given.items():
+    for name, value in settings.items():
         words.append(as_flag(name))
         if value is not True:
             words.append(str(value))
     return shlex.join(words)
+
+
+def as_call(task: str, settings: dict[str, Any], has_model: bool) -> str:
+    arguments = [task]
+    given_already = {"task"}
+    if has_model:
+        arguments += ["model", "tokenizer"]
+        given_already.add("model")
+
+    for name, value in settings.items():
+        if name not in given_already:
+            arguments.append(f"{name}={value!r}")
+    return f"spg.fit({', '.join(arguments)})"

@@ -108,7 +108,7 @@ def choose(
     task = tasks[chosen.pop("task", first_task)]
     defaults = defaults_for(task, chosen, has_model)
     settings = kind(**(defaults | chosen))
-    check_given(settings, given, stored, has_model)
+    check_given(settings, task, given, stored, has_model)
     return task, settings
 
 
@@ -124,8 +124,9 @@ def from_stored_run(
     else:
         return {}
 
-    # A program with one task, or a --task, says which is meant. Otherwise the run has to.
-    if len(tasks) > 1 and "task" not in given:
+    # A program with one task means that one, and a --task may ask for another than the run's.
+    is_other_task = "task" in given and tasks[given["task"]].name != stored.get("task")
+    if len(tasks) > 1 and not is_other_task:
         reuse.check_task_is_ours(folder, flag)
     return stored
 

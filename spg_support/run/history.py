@@ -69,16 +69,15 @@ class Run:
             self.reopen(s)
         elif not s.ask:
             refuse_if_used(s)
+        if s.first and not s.resume:
+            source = checkpoint.read_state(Path(s.from_run, CHECKPOINT_FILE), "--from-run")
+            reuse.check_own_code(s, source, self.state["own_code"])
 
     def reopen(self, s: Settings) -> None:
         """Take up the checkpoint's history, if it is that of the run which `s` describes."""
         stored, self.tensors = checkpoint.load(self.path)
         reuse.check_unchanged(s, self.state["fixed"], stored["fixed"], self.has_weights())
-
-        lost = [part for part in stored.get("own_code", []) if part not in self.state["own_code"]]
-        if lost:
-            source = f"--resume: {s.out} was trained with its program's own {' and '.join(lost)}"
-            raise InputError(f"{source}, which this one lacks; resume it from that program")
+        reuse.check_own_code(s, stored, self.state["own_code"])
 
         # On fewer problems, worse weights could take the place of the best by luck.
         old_limit = stored.get("changeable", {}).get("--eval-limit") or self.whole_validation
@@ -155,10 +154,19 @@ class Run:
             )
         elif checkpoint.of_kind(self.tensors, "first"):
             idea = {"from_run": s.out, "first": True, "rounds": 40, "omega": 0}
-            words = command.to_paste(self.task, idea, has_model)
-            say(f"To try an idea from the same start: {words}")
-        say(f"To ask the model: {command.how_to_ask(self.task, s, self.data, has_model)}")
+            say(f"To try an idea from the same start: {self.to_paste(idea, has_model)}")
+        question = command.question_for(self.task, s, self.data)
+        say(f"To ask the model: {self.to_paste(question, has_model)}")
         return self.summary
+
+    def to_paste(self, settings: dict[str, Any], has_model: bool) -> str:
+        """This program's command with these settings, or if it is no command, a call."""
+        if command.IS_COMMAND.get() and command.READS_FLAGS.get():
+            return command.as_command(settings)
+
+        is_ours = not set(self.state["own_code"]) & set(reuse.TASK_CODE)
+        task = f"spg.TASKS[{self.task.name!r}]" if is_ours else "task"
+        return command.as_call(task, settings, has_model)
 
     def test(self, trainer: Trainer, problems: list[Problem], when: str) -> dict[str, Any]:
         score, answers = trainer.evaluate(problems, f"test {when}")

@@ -14,12 +14,13 @@ from spg_support.run import checkpoint
 from spg_support.run.checkpoint import CHECKPOINT_FILE
 from spg_support.run.folder import nearest_existing
 from spg_support.run.reuse import adapter_config, resumes_with_weights
+from spg_support.task import Task, Teachers
 
 MOST_ROLLOUTS = 100_000  # in one round. Far more would hang, or fill the memory.
 
 
 def check_given(
-    s: Settings, given: dict[str, Any], stored: dict[str, Any], has_model: bool
+    s: Settings, task: Task, given: dict[str, Any], stored: dict[str, Any], has_model: bool
 ) -> None:
     """What can be judged only by knowing which settings the user gave, and which are defaults."""
     if given.get("ask") == "":
@@ -38,10 +39,12 @@ def check_given(
 
     # One command may be meant for both a laptop and a GPU, so these get only a warning.
     unused = []
-    if s.tiny:
+    if s.tiny or has_model:
         unused += [*shape, "recompute", "keep_activations", "keep_template"]
-    if s.from_run or not (s.tiny or has_model):
+    if s.from_run or has_model or not s.tiny:
         unused += ["warm_steps", "teacher"]
+    elif not isinstance(task.demonstrate, Teachers):
+        unused += ["teacher"]
     for name in unused:
         if given.get(name) and given[name] != stored.get(name):
             say(f"Warning: {as_flag(name)} has no effect on the model that this run starts from.")
@@ -109,8 +112,6 @@ def check_source(s: Settings, has_model: bool) -> None:
     source = f"--from-run {s.from_run}"
     if state["before"] is None:
         raise InputError(f"{source} was stopped before it had saved any weights")
-    if Path(s.from_run).resolve() == Path(s.out).resolve() and s.out and not s.ask:
-        raise InputError(f"{source} is also --out: choose another folder, or use --resume")
     if s.first and not any(name.startswith("first/") for name in checkpoint.names_in(path)):
         advice = "start a new run with its flags and --seed, which begins as it did"
         raise InputError(f"--first: {s.from_run} has not kept its first weights; {advice}")
@@ -126,6 +127,9 @@ def check_source(s: Settings, has_model: bool) -> None:
 def refuse_if_used(s: Settings) -> None:
     """A new run must overwrite no other, unless that one failed before its first round."""
     folder = Path(s.out)
+    if s.from_run and Path(s.from_run).resolve() == folder.resolve():
+        raise InputError(f"--from-run {s.from_run} is also --out: choose another folder")
+
     has_rounds = (folder / "metrics.jsonl").exists()
     has_checkpoint = (folder / CHECKPOINT_FILE).exists()
     if has_checkpoint and not has_rounds:

@@ -25,7 +25,7 @@ NOT_STORED = ("out", "resume", "eval_only", "check", "ask")  # They belong to a 
 STARTING_POINTS = ("adapter", "from_run", "last", "first")  # where a run's first weights came from
 DATA = "checksum of the data"  # its key among the fixed settings
 DATA_FILES = ("train_data", "eval_data")
-TASK_CODE = ("prompt", "tiny_prompt", "reward", "is_correct")
+TASK_CODE = ("load", "tiny_load", "prompt", "tiny_prompt", "reward", "is_correct")
 
 # Checkpoints of version 0.1.0 hold no changeable settings, so they get that version's defaults.
 FIRST_DEFAULTS = {"eval_every": 25, "save_every": 10, "batch_tokens": 8192, "rollout_tokens": 16384}
@@ -72,9 +72,21 @@ def check_task_is_ours(folder: str, flag: str) -> None:
     """Refuse to take one of our tasks for that of a run which had its own."""
     state = checkpoint.read_state(Path(folder, CHECKPOINT_FILE), flag)
     name = state["fixed"]["--task"]
-    if name not in TASKS or set(state.get("own_code", [])) & set(TASK_CODE):
-        source = f"{flag}: {folder} was trained on its program's own task {name!r}"
-        raise InputError(f"{source}, with its own prompt or reward; use that program")
+    parts = [part for part in state.get("own_code", []) if part in TASK_CODE]
+    if name not in TASKS or parts:
+        what = f"task {name!r}" if name not in TASKS else " and ".join(parts)
+        raise InputError(f"{flag}: {folder} has its program's own {what}; use that program")
+
+
+def check_own_code(s: Settings, stored: checkpoint.State, now: list[str]) -> None:
+    """Refuse to resume with our code in place of a program's. Other changes are asked for."""
+    then = stored.get("own_code", now)
+    lost = " and ".join(part for part in then if part not in now)
+    if lost and s.resume:
+        raise InputError(f"--resume: {s.out} has its program's own {lost}; use that program")
+
+    for part in sorted(set(then) ^ set(now)):
+        say(f"Warning: the stored run was trained with another {part} than this one.")
 
 
 def stored_settings(folder: str, tasks: dict[str, Task], kind: type[Settings]) -> dict[str, Any]:
