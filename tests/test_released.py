@@ -183,7 +183,7 @@ def test_a_checkpoint_of_the_first_release_gets_its_defaults(command, tmp_path):
         if group not in ("run", "memory"):
             fixed["--" + name.replace("_", "-")] = settings[name]
     header = {"format_version": "1", "state": json.dumps({"fixed": fixed})}
-    save_file({}, tmp_path / "checkpoint.safetensors", header)
+    save_file({"now/any": torch.zeros(1)}, tmp_path / "checkpoint.safetensors", header)
 
     found = spg.parse_flags(argv=[*command.split(), "--out", str(tmp_path), "--resume"])[1]
     assert found == spg.Settings(

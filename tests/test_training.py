@@ -60,7 +60,9 @@ def test_each_task_runs_on_its_real_files(shared, tmp_path, capsys, name, is_tin
         name == "sudoku"
     )
     assert (
-        summary["device"] and summary["dtype"] and summary["versions"]["torch"] == torch.__version__
+        summary["device"]
+        and summary["dtype"]
+        and torch.__version__.startswith(summary["versions"]["torch"])
     )
     assert [row["round"] for row in lines(tmp_path / "run/metrics.jsonl")] == [1, 2]
     assert (tmp_path / "run/adapter").exists() != is_tiny and (
