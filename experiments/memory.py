@@ -21,7 +21,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import spg
-from experiments.speed import CARDS, REAL_LAYERS, REAL_WIDTH, free_on, random_llada
+from experiments.speed import (
+    CARDS,
+    REAL_LAYERS,
+    REAL_WIDTH,
+    free_on,
+    random_llada,
+    without_generators,
+)
 from spg import with_block_cache
 from spg_support.model.gpu import GIB, fit_to_gpu
 from spg_support.model.network import Network
@@ -71,7 +78,7 @@ def trace_update(model: Network, rows: int, width: int, s: spg.Settings) -> int:
     """The peak bytes of a forward and backward pass that scores every token of the completions."""
     ids = torch.zeros(rows, width, dtype=torch.long, device="meta")
     scored = ids.new_zeros(rows * s.gen_length)
-    with fused_attention(), Trace() as trace:
+    with fused_attention(), without_generators(), Trace() as trace:
         logits = model(ids, None, (scored, scored))
         loss = F.cross_entropy(logits.float(), scored)
         del logits

@@ -14,11 +14,13 @@ import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from multiprocessing import get_context
 from random import Random
 from statistics import median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -274,6 +276,11 @@ def count_flops(passes: list[Pass], width: int, layers: int, recompute: bool) ->
     return total
 
 
+def without_generators() -> AbstractContextManager:
+    """To recompute, torch 2.5 forks the device's generator. A model with no data has none."""
+    return patch.object(torch.random, "fork_rng", lambda *_, **__: nullcontext())
+
+
 def replay(model: Network, shape: Pass) -> None:
     ids = torch.ones(shape.rows, shape.width, dtype=torch.long, device="meta")
     anywhere = ids.new_zeros(shape.scored)
@@ -285,7 +292,7 @@ def replay(model: Network, shape: Pass) -> None:
         layers = {block: (stored, stored) for block in model.blocks}
         cache = BlockCache(slice(shape.width - spg.Settings.block_length, shape.width), layers)
 
-    with torch.set_grad_enabled(shape.has_gradient):
+    with torch.set_grad_enabled(shape.has_gradient), without_generators():
         logits = model(ids, None, (anywhere, anywhere), cache)
         if shape.has_gradient:
             logits.sum().backward()

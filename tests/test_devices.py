@@ -273,4 +273,4 @@ def test_the_chosen_batches_fit_llada_at_its_real_size(card, prompt, is_recomput
     found = traces.trace_card(card, prompt)
     assert found.is_recomputed == is_recomputed
     assert 17.4 < found.rollout_gib < CARDS[card] - 2
-    assert CARDS[card] / 2 < found.update_gib < CARDS[card] - 2  # torch 2.5 keeps a little less
+    assert 0.54 * CARDS[card] < found.update_gib < CARDS[card] - 2

@@ -6,7 +6,7 @@ Shapes: N rows, T tokens, D width, H heads, V vocabulary.
 
 import re
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,9 +18,6 @@ from spg import BlockCache
 from spg_support.errors import check_fit
 
 EVERYWHERE = ...  # As an index, this picks every position.
-
-# A layer draws no random numbers, so running it again needs no generator put back.
-recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class Block(nn.Module):
@@ -146,7 +143,7 @@ class Network(nn.Module):
             # Nothing attends to the last layer's output, so it is needed only where we predict.
             wanted = at if block is self.blocks[-1] else EVERYWHERE
             if is_too_large and torch.is_grad_enabled():
-                x = recomputed(block, x, cos, sin, is_real, wanted, cache)
+                x = checkpoint(block, x, cos, sin, is_real, wanted, cache, use_reentrant=False)
             else:
                 x = block(x, cos, sin, is_real, wanted, cache)
         return self.ff_out(self.ln_f(x))
