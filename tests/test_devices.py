@@ -273,4 +273,5 @@ def test_the_chosen_batches_fit_llada_at_its_real_size(card, prompt, is_recomput
     found = traces.trace_card(card, prompt)
     assert found.is_recomputed == is_recomputed
     assert 17.4 < found.rollout_gib < CARDS[card] - 2
-    assert 0.54 * CARDS[card] < found.update_gib < CARDS[card] - 2
+    floor = 0.54 if torch.__version__.startswith("2.5.") else 0.55  # That version keeps less.
+    assert floor * CARDS[card] < found.update_gib < CARDS[card] - 2
