@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import json
 from pathlib import Path
 
@@ -141,6 +142,15 @@ def test_which_field_gives_the_reference(write):
         {"final_answer": ["2"], "solution": [r"So \boxed{3}."]},
     ]
     assert answers("math", write([{"question": "?"} | row for row in rows])) == list("1322")
+
+
+@pytest.mark.parametrize("printed", [str, json.dumps])
+def test_a_list_of_one_in_a_table_is_its_value(write, printed):
+    references = ["7", r"\frac{1}{4}", "f'(2)", r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", "[1, 2]"]
+    table = io.StringIO()
+    rows = [["?", printed([reference])] for reference in references]
+    csv.writer(table).writerows([["problem", "answer"], *rows, ["?", "[1, 2]"]])
+    assert answers("math", write(table.getvalue())) == [*references, "[1, 2]"]
 
 
 def test_a_message_names_a_field_as_the_file_does(write):

@@ -15,6 +15,8 @@ from spg_support.task import Asking, Problem
 
 # ---- Fields ----
 
+PRINTED_LIST_OF_ONE = re.compile(r"""\[ ( '[^']*' | "[^"]*" ) \]""", re.VERBOSE)  # ['7']
+
 
 def get(row: Row, *names: str) -> str:
     """The text of the field that goes by one of these names. A list comes as Python prints it."""
@@ -44,6 +46,11 @@ def as_text(row: Row, name: str, value: Any, refused: tuple[type, ...]) -> str:
 def field(row: Row, *names: str) -> Any:
     """The value of the field that goes by one of these names. A list of one value is that value."""
     value = row[name_in(row, names)]
+
+    # A table holds a list as Python printed it: in quotes, with each backslash doubled.
+    printed = isinstance(value, str) and PRINTED_LIST_OF_ONE.fullmatch(value.strip())
+    if printed:
+        return printed[1][1:-1].replace("\\\\", "\\")
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
