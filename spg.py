@@ -842,6 +842,8 @@ def warm_start(
     """
     s = trainer.settings
     task: Any = trainer.task
+    if teacher is None and not hasattr(task, "teacher"):
+        raise input_error("warm_start needs a `teacher`, since this task brings none")
     teacher = teacher or task.teacher(s.teacher, problems)
 
     plain = Settings(
@@ -1342,6 +1344,8 @@ def is_alone() -> bool:
 
 
 def make_muon(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+    if is_alone():
+        raise input_error("`muon` needs spg_support/ beside this file")
     from spg_support.model.muon import Muon
 
     return Muon(weights)

@@ -53,6 +53,11 @@ def test_the_command_says_what_it_lacks_alone(alone):
     assert status == 1 and said.startswith("error: the command needs") and said.count("\n") == 1
 
 
+def test_muon_says_what_it_lacks_alone(alone):
+    status, said = alone("import spg; spg.make_optimizer({}, muon=True)")
+    assert status == 1 and "ValueError: `muon` needs spg_support/" in said
+
+
 @pytest.mark.parametrize("launcher", [[], ["-m", "cProfile", "-o", "profile"]])
 def test_an_edited_copy_runs_its_own_code(tmp_path, launcher):
     """One edit is in the method, and one in a helper that the support package imports."""

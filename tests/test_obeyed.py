@@ -184,6 +184,11 @@ def test_a_model_without_blocks_or_a_cache_is_refused_at_once(setting):
         spg.Trainer(None, Toy(4), Digits(), replace(SETTINGS, **{setting: True}))
 
 
+def test_a_warm_start_without_a_teacher_is_refused():
+    with pytest.raises(spg.InputError, match="needs a `teacher`"):
+        spg.warm_start(spg.Trainer(None, Toy(4), Digits(), SETTINGS), [{}])
+
+
 def test_validation_without_a_run_is_refused():
     with pytest.raises(spg.InputError, match="only a run validates"):
         spg.Trainer(None, Toy(4), Digits(), SETTINGS).learn([{}], [{}])
