@@ -861,8 +861,10 @@ def warm_start(
     longest = 0
     bar = progress(range(s.warm_steps), "warm start")
     for step in bar:
+        # Each step imitates the teacher on 16 problems.
+        drawn = rng.choices(problems, k=16)
         batch = []
-        for index, problem in enumerate(rng.choices(problems, k=16)):
+        for index, problem in enumerate(drawn):
             prompt = student.encode(task.prompt(problem))
             demonstration = teacher(problem, rng)
             answer = student.tokenizer.encode(demonstration, add_special_tokens=False)
@@ -1048,6 +1050,7 @@ def check_model(model: Model, s: Settings) -> None:
         except TypeError:
             raise input_error("--cache needs a model whose fourth argument is a cache") from None
 
+    # Muon steps only the blocks' matrices. A stored run must still resume with its own optimiser.
     has_blocks = any("blocks." in name and p.requires_grad for name, p in model.named_parameters())
     if s.muon and not has_blocks and not s.resume:
         raise input_error("--muon needs a model with `blocks` to train: pass --no-muon")

@@ -46,12 +46,14 @@ def as_text(row: Row, name: str, value: Any, refused: tuple[type, ...]) -> str:
 def field(row: Row, *names: str) -> Any:
     """The value of the field that goes by one of these names. A list of one value is that value."""
     value = row[name_in(row, names)]
+    if isinstance(value, list) and len(value) == 1:
+        return value[0]
 
     # A table holds a list as Python printed it: in quotes, with each backslash doubled.
-    printed = isinstance(value, str) and PRINTED_LIST_OF_ONE.fullmatch(value.strip())
-    if printed:
-        return printed[1][1:-1].replace("\\\\", "\\")
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
+    if isinstance(value, str) and PRINTED_LIST_OF_ONE.fullmatch(value.strip()):
+        inside_quotes = value.strip()[2:-2]
+        return inside_quotes.replace("\\\\", "\\")
+    return value
 
 
 def name_in(row: Row, names: tuple[str, ...]) -> str:
