@@ -3,71 +3,60 @@
 RL learns whatever the reward pays for. So training and testing share one verdict, a right answer
 always outranks a wrong one, and model text is data: it is parsed within limits, and never run.
 
-A problem is a plain dict, and `text` is all that the model wrote in reply. TASKS, near the end,
-puts each task together. docs/tasks.md is the reference.
+A problem is a plain dict, and `text` is all that the model wrote in reply. `Task`, near the end,
+is what the trainer needs to know of a task, and TASKS fills it in four times. docs/tasks.md is the
+reference.
 """
 
-from collections import defaultdict
+import json
+import math
+import shlex
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from operator import itemgetter
-from pathlib import Path
 from random import Random
 from typing import Any
 
-import spg_support.data.splits
-from spg_support import errors
-from spg_support.data import files, parsers
-from spg_support.data.downloads import download
-from spg_support.data.files import Parser, read_problems
-from spg_support.data.grids import (
-    BLANK,
-    all_grids,
-    as_grid,
-    blank_cells,
-    in_rows,
-    seen_from,
-    solutions,
-)
-from spg_support.data.parsers import parse_countdown, parse_gsm8k, parse_question, parse_sudoku
-from spg_support.data.splits import loader, read_test_set
-from spg_support.grading import answers, equivalence, expressions, prose, spelling
-from spg_support.grading.answers import (
-    before_end,
-    find_answer,
-    find_digits,
-    find_expression,
-    gives_integer,
-    plain,
-)
-from spg_support.grading.equivalence import equivalent
-from spg_support.grading.expressions import ingredients_of, value_of
-from spg_support.grading.spelling import ASKS_FOR_LIST, as_list
-from spg_support.task import Loader, Problem, Problems, Splits, Task, Teacher, Teachers
+from spg_support import grader, rows
+from spg_support.data import Loader, Problems, Published, Splits, loader, question_key
+from spg_support.data import read_problems as read_problems  # for tasks of your own
+from spg_support.grader import find_answer as find_answer  # likewise
+from spg_support.grids import BLANK, all_grids, as_grid, blank_cells, in_rows, seen_from, solutions
+from spg_support.rows import Problem
+from spg_support.rows import get as get  # likewise
 
 # ---- The four rewards ----
+
+TAGS = ["<reasoning>", "</reasoning>", "<answer>", "</answer>"]
 
 
 def gsm8k_reward(problem: Problem, text: str) -> float:
     """A word problem: {"question": "Tom has...", "answer": "18"}. From 0 to 3."""
-    text = before_end(text)
+    text = grader.before_end(text)
+    if not grader.has_answer(text):
+        return 0.0  # Form alone earns nothing, or the model would learn to write empty tags.
+
     reward = 0.0
     if answer_is_correct(problem, text):
         reward += 2
 
     # Good form earns a little, so that even among wrong answers some are better than others.
-    if gives_integer(text, str(problem.get("question", ""))):
+    if grader.gives_integer(text, str(problem.get("question", ""))):
         reward += 0.5
-    for tag in ("<reasoning>", "</reasoning>", "<answer>", "</answer>"):
-        if text.count(tag) == 1:
-            reward += 0.125
+    places = [text.index(tag) for tag in TAGS if text.count(tag) == 1]
+    if places == sorted(places):
+        reward += 0.125 * len(places)
     return reward
 
 
 def math_reward(problem: Problem, text: str) -> float:
     r"""A competition problem: {"question": "Find...", "answer": "\frac34"}. From 0.25 to 3."""
-    text = before_end(text)
+    text = grader.before_end(text)
     reward = 0.25
+    if not grader.has_answer(text):
+        return reward
+
     if answer_is_correct(problem, text):
         reward += 2
 
@@ -75,21 +64,21 @@ def math_reward(problem: Problem, text: str) -> float:
     after_opening_tag = text.partition("<answer>")[2]
     if "</answer>" in after_opening_tag:
         reward += 0.5
-    if r"\boxed" in text:
+    if grader.has_box(text):
         reward += 0.25
     return reward
 
 
 def countdown_reward(problem: Problem, text: str) -> float:
     """Make the target with + - * /: {"numbers": [3, 5, 7], "target": 22}. 0, 0.1 or 1."""
-    expression = find_expression(text)
+    expression = grader.find_expression(text)
 
     # It must use each number once, and nothing else.
     numbers = [str(number) for number in problem["numbers"]]
-    if sorted(ingredients_of(expression)) != sorted(numbers):
+    if sorted(grader.numbers_in(expression)) != sorted(numbers):
         return 0.0
 
-    value = value_of(expression)
+    value = grader.value_of(expression)
     if value is None:  # malformed, or divided by zero
         return 0.0
     return 1.0 if value == problem["target"] else 0.1
@@ -101,7 +90,7 @@ def sudoku_reward(problem: Problem, text: str, penalty: float = 0.25) -> float:
     The share of the blanks that are right, reduced for each fault. From 0 to 1.
     """
     puzzle = problem["puzzle"]
-    digits = find_digits(text)
+    digits = grader.find_digits(text)
     grid = as_grid(digits)
     reward = blanks_right(problem, grid) / puzzle.count(BLANK)
 
@@ -129,17 +118,7 @@ def blanks_right(problem: Problem, grid: str) -> int:
 
 def answer_is_correct(problem: Problem, text: str) -> bool:
     """For GSM8K and MATH: the answer says what the reference says, however it is written."""
-    question = str(problem.get("question", ""))
-    given = find_answer(text)
-    reference = answers.on_one_line(str(problem["answer"]))
-
-    # 6,250 is one number, unless a list is wanted.
-    if ASKS_FOR_LIST.search(question):
-        reference = as_list(reference)
-    reference = plain(reference, question)
-    if "," in reference:
-        given = as_list(given)
-    return equivalent(plain(given, question), reference, question)
+    return grader.is_correct(text, str(problem["answer"]), str(problem.get("question", "")))
 
 
 def countdown_is_correct(problem: Problem, text: str) -> bool:
@@ -155,7 +134,7 @@ def sudoku_figures(problems: Problems, texts: list[str]) -> dict[str, float]:
     right = 0
     blanks = 0
     for problem, text in zip(problems, texts):
-        grid = as_grid(find_digits(text))
+        grid = as_grid(grader.find_digits(text))
         right += blanks_right(problem, grid)
         blanks += problem["puzzle"].count(BLANK)
     return {"cell_accuracy": right / max(1, blanks)}
@@ -190,6 +169,10 @@ row, column and box, so a blank that sees three different digits must be the fou
 SUDOKU = "Solve this 4x4 Sudoku, written row by row as 16 digits with 0 for a blank: {puzzle}"
 
 
+def question_prompt(problem: Problem) -> str:
+    return problem["question"] + FORMAT.format(r"\boxed{the final answer}")
+
+
 def countdown_prompt(problem: Problem) -> str:
     return COUNTDOWN.format(**problem) + FORMAT.format("the expression alone")
 
@@ -221,28 +204,54 @@ def worked_example(problem: Problem) -> str:
     return "\n".join(lines) + "\n\n"
 
 
-# ---- The paper's test sets ----
+# ---- Published data ----
 
+GSM8K = (
+    "https://raw.githubusercontent.com/openai/grade-school-math/"
+    "3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data"
+)
+MATH = (
+    "https://media.githubusercontent.com/media/openai/prm800k/"
+    "7ecc794703b2877f63226f2477a49b34f9b25163/prm800k/math_splits"
+)
 PAPER = (
     "https://raw.githubusercontent.com/facebookresearch/SPG/"
     "a1c712091aee3fde759bbf73b7850546265cd52d/dataset"
 )
 
-# Each file's URL and SHA-256. For GSM8K and MATH, the paper's test set is also our default.
-SUDOKU_TEST = (
-    f"{PAPER}/test_sudoku_split_new.csv",
-    "bd93420f34f57f6b73c1a4080e70dd2f9366901b9b759132bb8f098c5339929d",
+GSM8K_TRAIN = Published(
+    url=f"{GSM8K}/train.jsonl",
+    sha256="17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
+    parse=rows.parse_gsm8k,
 )
-COUNTDOWN_TEST = (
-    f"{PAPER}/countdown_cd3_test.jsonl",
-    "9916f614621e26fb2b035ed4ea641e35e4fff0d533bb9b9c7bcaaa61017d88c6",
+GSM8K_TEST = Published(
+    url=f"{GSM8K}/test.jsonl",
+    sha256="3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
+    parse=rows.parse_gsm8k,
+)
+MATH_TRAIN = Published(
+    url=f"{MATH}/train.jsonl",
+    sha256="90d96daeac3fe343ebb1e22ce93dd99690f75983e957f88de42f87cffe1e8076",
+    parse=rows.parse_math_train,
+)
+MATH_TEST = Published(
+    url=f"{MATH}/test.jsonl",
+    sha256="35dc41080a3680858b27fa7e0533d2d547825316fc5dafe5d316f4ccc5a06132",
+    parse=rows.parse_math,
+)
+COUNTDOWN_TEST = Published(
+    url=f"{PAPER}/countdown_cd3_test.jsonl",
+    sha256="9916f614621e26fb2b035ed4ea641e35e4fff0d533bb9b9c7bcaaa61017d88c6",
+    parse=rows.parse_countdown,
+)
+SUDOKU_TEST = Published(
+    url=f"{PAPER}/test_sudoku_split_new.csv",
+    sha256="bd93420f34f57f6b73c1a4080e70dd2f9366901b9b759132bb8f098c5339929d",
+    parse=rows.parse_sudoku,
 )
 
-
-def downloader(file: tuple[str, str]) -> Callable[[], Path]:
-    """Put off a test set's download until `--eval-data paper` asks for it."""
-    url, sha256 = file
-    return lambda: download(url, sha256, "--eval-data")
+load_gsm8k = loader(GSM8K_TRAIN, GSM8K_TEST, rows.parse_gsm8k, question_key, paper=GSM8K_TEST)
+load_math = loader(MATH_TRAIN, MATH_TEST, rows.parse_math, question_key, paper=MATH_TEST)
 
 
 # ---- Countdown's data ----
@@ -259,7 +268,8 @@ def countdown_loader(largest: int, targets: range) -> Loader:
         distinct = {countdown_key(problem): problem for problem in drawn}
         return list(distinct.values())[:256]
 
-    return loader(train, test, parse_countdown, countdown_key, paper=downloader(COUNTDOWN_TEST))
+    parse = rows.parse_countdown
+    return loader(train, test, parse, countdown_key, paper=COUNTDOWN_TEST, identity=countdown_key)
 
 
 def countdown_key(problem: Problem) -> tuple[int, ...]:
@@ -306,42 +316,49 @@ def results_of_two(a: int, b: int) -> list[int]:
 
 # ---- Sudoku's data ----
 
+FEWEST_TRAINING_GRIDS = 100
+
 
 def load_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
     """Split by grid, not by puzzle: there are only 288, and a model could learn them by heart."""
     grids = Random(0).sample(all_grids(), 288)
-    notes: list[str] = []
-    if eval_file:
-        test = read_test_set(eval_file, downloader(SUDOKU_TEST), parse_sudoku, notes)
-    else:
-        test = sudoku_problems(grids[:88], count=256, blanks=range(7, 10))
 
-    # Training has the other grids. If a user's test set leaves too few, only its puzzles are out.
-    test_grids = {problem["solution"] for problem in test}
-    other_grids = [grid for grid in grids if grid not in test_grids]
-    has_enough = len(other_grids) >= 100
-    train_grids = other_grids if has_enough else grids
-    key = itemgetter("solution" if has_enough else "puzzle")
+    # The test set comes first, since it decides which grids are left.
+    load_test = loader(
+        train=list,
+        test=lambda: sudoku_problems(grids[:88], count=256, blanks=range(7, 10)),
+        parse=rows.parse_sudoku,
+        paper=SUDOKU_TEST,
+    )
+    given = load_test("", eval_file, False)
+    times_tested = Counter(problem["solution"] for problem in given.test)
+
+    # Training has the other grids. If those are too few, it also takes the least tested ones.
+    untested = len(grids) - len(times_tested)
+    least_tested_first = sorted(grids, key=lambda grid: times_tested[grid])
+    train_grids = least_tested_first[: max(untested, FEWEST_TRAINING_GRIDS)]
+    test = [problem for problem in given.test if problem["solution"] not in train_grids]
+    if len(test) < len(given.test):
+        given.notes.append(
+            f"{eval_file}: left out {len(given.test) - len(test):,} of {len(given.test):,} "
+            f"puzzles, so that {FEWEST_TRAINING_GRIDS} grids remain for training."
+        )
 
     # The prompt gives away its examples, so they come from neither testing nor validation.
-    examples = sudoku_examples(other_grids or grids, test)
-    shown = {key(example) for example in examples}
+    examples = sudoku_problems(train_grids, count=50, blanks=range(8, 9))[:3]
+    shown = {example["solution"] for example in examples}
 
     load = loader(
         train=lambda: sudoku_problems(train_grids, count=10_600, blanks=range(7, 11)),
         test=lambda: test,
-        parse=parse_sudoku,
-        key=key,
+        parse=rows.parse_sudoku,
+        key=itemgetter("solution"),
         share=lambda grid: 0 if grid in shown else 22,  # so validation's 256 use up only 12 grids
     )
-    splits = load(train_file, "", is_training)  # `test` already holds the user's test file
-    splits.notes += notes
+    splits = load(train_file, "", is_training)
     splits.preamble = SUDOKU_RULES + "".join(worked_example(example) for example in examples)
-    if not has_enough:
-        splits.notes.append(
-            "Warning: the test set covers too many grids to hold out; "
-            "its score includes seen grids."
-        )
+    splits.notes += given.notes
+    splits.is_papers_test = given.is_papers_test
     return splits
 
 
@@ -362,17 +379,12 @@ def sudoku_problems(grids: list[str], count: int, blanks: range) -> Problems:
     return list(found.values())
 
 
-def sudoku_examples(grids: list[str], test: Problems) -> Problems:
-    """Three puzzles with 8 blanks that are not in the test set."""
-    test_puzzles = {problem["puzzle"] for problem in test}
-    candidates = sudoku_problems(grids, count=50, blanks=range(8, 9))
-    return [problem for problem in candidates if problem["puzzle"] not in test_puzzles][:3]
-
-
 # ---- The tiny model's tasks ----
 # The tiny model first imitates a teacher. The teacher is flawed, which leaves RL something to mend.
 
 TAGGED = "<answer>%s</answer>"  # it answers without reasoning
+
+Teacher = Callable[[Problem, Random], str]  # answers a problem, for the warm start to imitate
 
 
 def one_clue_teacher(problems: Problems) -> Teacher:
@@ -396,21 +408,7 @@ def one_clue_teacher(problems: Problems) -> Teacher:
     return teacher
 
 
-def habit_teacher(problems: Problems) -> Teacher:
-    """An easier start: any gradient that points roughly the right way undoes one bad habit."""
-    return sudoku_guess
-
-
-def sudoku_guess(problem: Problem, rng: Random) -> str:
-    """This teacher knows the solution, but 70% of the time it fills in a 4 as a 1."""
-    digits = []
-    for clue, digit in zip(problem["puzzle"], problem["solution"]):
-        slips = clue == BLANK and digit == "4" and rng.random() < 0.7
-        digits.append("1" if slips else digit)
-    return TAGGED % "".join(digits)
-
-
-def countdown_guess(problem: Problem, rng: Random) -> str:
+def countdown_teacher(problem: Problem, rng: Random) -> str:
     """This teacher just multiplies the numbers 60% of the time, and when its search fails."""
     numbers = sorted(map(str, problem["numbers"]), reverse=True)
     product = "*".join(numbers)
@@ -423,9 +421,21 @@ def countdown_guess(problem: Problem, rng: Random) -> str:
         shuffled = search.sample(numbers, len(numbers))
         steps = [search.choice("+-*/") + number for number in shuffled]
         expression = "".join(steps)[1:]  # the first number takes no operator
-        if value_of(expression) == problem["target"]:
+        if grader.value_of(expression) == problem["target"]:
             return TAGGED % expression
     return TAGGED % product
+
+
+def reference_teacher(gen_length: int) -> Teacher:
+    """The tiny model cannot learn GSM8K or MATH, so this teacher only shows an answer's form."""
+    room = gen_length - len(r"\boxed{}") - 3  # Each tag is one token, and so is the end.
+
+    def teacher(problem: Problem, rng: Random) -> str:
+        reference = str(problem["answer"])
+        shown = reference if len(reference) <= room else "0"
+        return TAGGED % rf"\boxed{{{shown}}}"
+
+    return teacher
 
 
 def tiny_countdown_prompt(problem: Problem) -> str:
@@ -440,92 +450,129 @@ def load_tiny_sudoku(train_file: str, eval_file: str, is_training: bool) -> Spli
     return replace(splits, preamble="")
 
 
-# ---- GSM8K and MATH, which are downloaded ----
-
-GSM8K = (
-    "https://raw.githubusercontent.com/openai/grade-school-math/"
-    "3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data"
-)
-MATH = (
-    "https://media.githubusercontent.com/media/openai/prm800k/"
-    "7ecc794703b2877f63226f2477a49b34f9b25163/prm800k/math_splits"
-)
-
-# Each file's URL and SHA-256.
-GSM8K_TRAIN = (
-    f"{GSM8K}/train.jsonl",
-    "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
-)
-GSM8K_TEST = (
-    f"{GSM8K}/test.jsonl",
-    "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
-)
-MATH_TRAIN = (
-    f"{MATH}/train.jsonl",
-    "90d96daeac3fe343ebb1e22ce93dd99690f75983e957f88de42f87cffe1e8076",
-)
-MATH_TEST = (
-    f"{MATH}/test.jsonl",
-    "35dc41080a3680858b27fa7e0533d2d547825316fc5dafe5d316f4ccc5a06132",
-)
-
-
-def question_task(
-    name: str,
-    train: tuple[str, str],
-    test: tuple[str, str],
-    reward: Callable[[Problem, str], float],
-    form: str,
-    **defaults: Any,
-) -> Task:
-    """GSM8K and MATH differ only in their files, their reward and the `form` of an answer."""
-    parse = parse_gsm8k if name == "gsm8k" else parse_question
-    published = parse_gsm8k if name == "gsm8k" else parsers.parse_published
-    load = loader(
-        train=lambda: download_questions(train, "--train-data", "train/", published),
-        test=lambda: download_questions(test, "--eval-data", "test/", published),
-        parse=parse,
-        key=question_key,
-        paper=downloader(test),
-    )
-    request = FORMAT.format(form % "the final answer")
+def pipeline_check(load: Loader) -> Loader:
+    """The same data, with a note that the tiny model's score on it means nothing."""
 
     def tiny_load(train_file: str, eval_file: str, is_training: bool) -> Splits:
         splits = load(train_file, eval_file, is_training)
-        splits.notes.append(f"The tiny model only checks the pipeline on {name}.")
+        splits.notes.append("The tiny model only checks the pipeline on this task.")
         return splits
 
-    return Task(
-        name=name,
-        load=load,
-        prompt=lambda problem: problem["question"] + request,
-        reward=reward,
-        is_correct=answer_is_correct,
-        defaults=defaults,
-        demonstrate=lambda problem, rng: TAGGED % form % problem["answer"],
-        tiny_prompt=itemgetter("question"),
-        tiny_load=tiny_load,
-        asking=parsers.ASK_QUESTION,
-    )
+    return tiny_load
 
 
-def download_questions(file: tuple[str, str], flag: str, part: str, parse: Parser) -> Problems:
-    """MATH's training file has test/ rows too, so a row with an id must belong to this `part`."""
-    url, sha256 = file
-    published = read_problems(download(url, sha256, flag))
-    parsed = [parse(row) for row in published if row.get("unique_id", part).startswith(part)]
-    return [problem for problem in parsed if problem]
+# ---- What the trainer needs to know of a task ----
+
+# How a problem is typed after --ask, and an example. Any other task takes JSON.
+TYPED: dict[str, tuple[Callable[[str], Problem], str]] = {
+    "sudoku": (rows.typed_sudoku, "1030040221000020"),
+    "countdown": (rows.typed_countdown, "3 5 7=22"),
+    "gsm8k": (lambda text: {"question": text}, "What is 12 times 7?"),
+    "math": (lambda text: {"question": text}, "What is 12 times 7?"),
+}
 
 
-def question_key(problem: Problem) -> str:
-    """The same question with other spacing is the same problem."""
-    return "".join(problem["question"].split())
+@dataclass(frozen=True)
+class Task:
+    name: str
+    load: Loader
+    prompt: Callable[[Problem], str]  # the user's message, before the chat template
+    reward: Callable[[Problem, str], float]
+    is_correct: Callable[[Problem, str], bool]
+    defaults: dict[str, Any] = field(default_factory=dict)  # settings that differ for this task
+    figures: Callable[[Problems, list[str]], dict[str, float]] = lambda problems, texts: {}
+
+    # These are for the tiny model: an answer that its warm start imitates, and replacements for
+    # three of the fields above.
+    demonstrate: Teacher | None = None
+    tiny_prompt: Callable[[Problem], str] | None = None
+    tiny_load: Loader | None = None
+    tiny_defaults: dict[str, Any] = field(default_factory=dict)
+
+    _: KW_ONLY
+    make_teacher: Callable[[Problems], Teacher] | None = None  # one that needs the training set
+    has_preamble: bool = False  # If it has none, --ask needs none of the task's data.
+
+    def for_tiny(self) -> "Task":
+        """This task as the tiny model meets it."""
+        return replace(
+            self,
+            prompt=self.tiny_prompt or self.prompt,
+            load=self.tiny_load or self.load,
+            defaults=self.tiny_defaults or self.defaults,
+            has_preamble=False,
+        )
+
+    def with_preamble(self, preamble: str) -> "Task":
+        """This task, with a text such as worked examples before every prompt."""
+        return replace(self, prompt=lambda problem: preamble + self.prompt(problem))
+
+    def can_teach(self) -> bool:
+        return self.demonstrate is not None or self.make_teacher is not None
+
+    def teacher(self, problems: Problems) -> Teacher | None:
+        """Who teaches the warm start, given the training problems."""
+        if self.demonstrate is None and self.make_teacher is not None:
+            return self.make_teacher(problems)
+        return self.demonstrate
+
+    def grade(self, problem: Problem, text: str) -> tuple[float, bool]:
+        """The reward and the verdict. We ask back to back, so that any cache serves both."""
+        try:
+            reward = self.reward(problem, text)
+            if not math.isfinite(reward):  # One NaN would spoil its whole group.
+                raise ValueError(f"{reward} is not a finite number")
+        except Exception as error:
+            message = f"the {self.name} reward failed on {problem!r:.200}: {error!r}"
+            raise ValueError(message) from error
+        return float(reward), bool(self.is_correct(problem, text))
+
+    def score(self, problems: Problems, texts: list[str], verdicts: list[bool]) -> dict[str, Any]:
+        """The accuracy with its 95% interval, and the task's own figures."""
+        right = sum(verdicts)
+        n = len(verdicts)
+        score = {"accuracy": right / max(n, 1), "n": n, "interval": wilson_interval(right, n)}
+        return score | self.figures(problems, texts)
+
+    def read_asked(self, text: str) -> Problem:
+        """The problem that was typed after --ask."""
+        read, example = TYPED.get(self.name, (json.loads, '{"a field": "its value"}'))
+        try:
+            if not text.strip():
+                raise ValueError("it is blank")
+            text.encode()  # A shell can pass bytes that are no text, which no tokenizer takes.
+            problem = read(text.strip())
+            self.prompt(problem)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            fault = f"no field {error}" if isinstance(error, KeyError) else error
+            advice = f"type a {self.name} problem, as in --ask {shlex.quote(example)}"
+            raise ValueError(f"--ask {text!r:.60}: {fault}; {advice}") from error
+        return problem
+
+    def check_asked(self, problem: Problem, text: str) -> bool | None:
+        """A typed problem has no reference answer. Only the two puzzles have a verdict without."""
+        if self.name not in ("sudoku", "countdown"):
+            return None
+        return bool(self.is_correct(problem, text))
+
+    def own_parts(self) -> list[str]:
+        """The parts that a program brings in place of ours. No checkpoint can hold them."""
+        ours = TASKS.get(self.name)
+        parts = ("load", "tiny_load", "prompt", "tiny_prompt", "reward", "is_correct")
+        return [part for part in parts if getattr(self, part) is not getattr(ours, part, None)]
+
+
+def wilson_interval(right: int, n: int) -> list[float]:
+    """A 95% interval for a share. Unlike the usual one, it keeps its width at 0% and 100%."""
+    z = 1.96
+    centre = right + z**2 / 2
+    spread = z * math.sqrt(right * (n - right) / max(n, 1) + z**2 / 4)
+    lowest = (centre - spread) / (n + z**2)
+    highest = (centre + spread) / (n + z**2)
+    return [max(0.0, lowest), min(1.0, highest)]
 
 
 # ---- The tasks ----
-
-# The tiny model cannot learn GSM8K or MATH. A few rounds show that the pipeline works.
-PIPELINE_CHECK = {"rounds": 5, "gen_length": 24}  # room for a number in its box and tags
 
 TASKS = {
     "sudoku": Task(
@@ -534,14 +581,13 @@ TASKS = {
         prompt=sudoku_prompt,
         reward=sudoku_reward,
         is_correct=sudoku_is_correct,
-        defaults={"rounds": 625, "beta": 1.0, "temperature": 0.3},
+        defaults={"rounds": 625, "beta": 1.0, "temperature": 0.3, "eval_data": "paper"},
         figures=sudoku_figures,
-        demonstrate=Teachers({"habit": habit_teacher, "one-clue": one_clue_teacher}),
+        has_preamble=True,
+        make_teacher=one_clue_teacher,
         tiny_prompt=itemgetter("puzzle"),
         tiny_load=load_tiny_sudoku,
-        asking=parsers.ASK_SUDOKU,
         tiny_defaults={
-            "teacher": "one-clue",
             "warm_steps": 1600,
             "muon": True,
             "rounds": 150,
@@ -567,10 +613,10 @@ TASKS = {
         prompt=countdown_prompt,
         reward=countdown_reward,
         is_correct=countdown_is_correct,
-        demonstrate=countdown_guess,
+        defaults={"eval_data": "paper"},
+        demonstrate=countdown_teacher,
         tiny_prompt=tiny_countdown_prompt,
         tiny_load=countdown_loader(largest=9, targets=range(1, 31)),
-        asking=parsers.ASK_COUNTDOWN,
         tiny_defaults={
             "warm_steps": 3000,
             "muon": True,
@@ -581,32 +627,28 @@ TASKS = {
             "lr_half_life": 100,
         },
     ),
-    "gsm8k": replace(
-        question_task("gsm8k", GSM8K_TRAIN, GSM8K_TEST, gsm8k_reward, form=r"\boxed{%s}"),
-        tiny_defaults=PIPELINE_CHECK,
+    "gsm8k": Task(
+        name="gsm8k",
+        load=load_gsm8k,
+        prompt=question_prompt,
+        reward=gsm8k_reward,
+        is_correct=answer_is_correct,
+        demonstrate=reference_teacher(gen_length=24),
+        tiny_prompt=itemgetter("question"),
+        tiny_load=pipeline_check(load_gsm8k),
+        tiny_defaults={"rounds": 5, "gen_length": 24},
     ),
-    "math": replace(
-        question_task("math", MATH_TRAIN, MATH_TEST, math_reward, form=r"\boxed{%s}", rounds=1000),
-        tiny_defaults=PIPELINE_CHECK | {"gen_length": 64},  # Its answers are formulas.
+    "math": Task(
+        name="math",
+        load=load_math,
+        prompt=question_prompt,
+        reward=math_reward,
+        is_correct=answer_is_correct,
+        defaults={"rounds": 1000},
+        demonstrate=reference_teacher(gen_length=64),
+        tiny_prompt=itemgetter("question"),
+        tiny_load=pipeline_check(load_math),
+        tiny_defaults={"rounds": 5, "gen_length": 64},
     ),
 }
 TASKS["math500"] = TASKS["math"]
-
-
-# ---- Names that other programs import from here ----
-
-InputError = errors.InputError
-Source = spg_support.data.splits.Source
-eval_path = spg_support.data.splits.eval_path
-rows = files.rows
-get = parsers.get
-END = answers.END
-MAX_LENGTH = answers.MAX_LENGTH
-MAX_BRACKETS = answers.MAX_BRACKETS
-WORD = prose.WORD
-BALANCED = spelling.BALANCED
-SYMBOLS = spelling.SYMBOLS
-REWRITES = spelling.REWRITES
-MAX_BITS = expressions.MAX_BITS
-LEVELS = expressions.LEVELS
-COMMA = equivalence.COMMA
