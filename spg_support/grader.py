@@ -14,7 +14,6 @@ It is parsed within limits, and never run. docs/grading.md has examples of each 
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from random import Random
@@ -28,23 +27,10 @@ END = re.compile(r"<\|(?:endoftext|eot_id)\|>")  # LLaDA's EOS, and its end of t
 BARE_BLOCK = re.compile(r"<answer>([^<\s\\{]+)</answer>")  # with no tag, space or box inside
 OPENING_TAG = re.compile(r"(?i)<answer>(?!\s*$)")  # At the very end, it means to close.
 DAMAGED_CLOSING_TAG = re.compile(r"(?i)</|<\W{0,3}answer|\[?[/\\]answer")
-BOX_OPENING = re.compile(
-    r"""
-      (?: (?:\\\.?)? boxed | \\fbox ) \s* \{    # Real answers often damage the backslash.
-    | \\boxed [ ]* (?P<number> [\d.]*\d )       # A number that stands apart needs no braces.
-      (?= [.,]? (?: [\s$] | \\[)\]] | $ ) )
-    """,
-    re.VERBOSE,
-)
-TOUCHES_BOX = re.compile(r"[-+*/^<>\d] ?□|□ ?[-+*/^<>!\d]")  # □ stands where the box was
-
-
-@dataclass
-class Box:
-    content: str
-    start: int  # where it stands in the text
-    end: int
-    is_closed: bool = True
+BOX_OPENING = re.compile(r"(?:(?:\\\.?)?boxed|\\fbox)\s*\{")  # The backslash is often damaged.
+BOX_WITHOUT_BRACES = re.compile(r"\\boxed *(-?\d[^\s$\\]*)(?<![,.])")  # \boxed 18
+BOX_IN_BOX = re.compile(r"^\s*\\boxed\{(.*)\}\s*$")
+TOUCHES_BOX = re.compile(r"[-+*/^<>\d] ?□|□ ?[-+*/^<>!\d]")  # □ stands where the box was.
 
 
 def before_end(text: str) -> str:
@@ -54,7 +40,7 @@ def before_end(text: str) -> str:
 
 def last_block(text: str) -> str:
     """What the last <answer> block holds, whether it is closed well, badly or not at all."""
-    *before, block = OPENING_TAG.split(text)
+    *before, block = OPENING_TAG.split(before_end(text))
     if not before:
         return ""
     if "</answer>" in block:
@@ -62,42 +48,35 @@ def last_block(text: str) -> str:
     return DAMAGED_CLOSING_TAG.split(block)[0].strip()
 
 
-def find_boxes(text: str) -> list[Box]:
-    """The outermost boxes. LLaDA often forgets the last brace, and such a box ends with its line."""
-    closing_of = {}
-    unclosed = []
-    for brace in re.finditer("[{}]", text):
-        if brace[0] == "{":
-            unclosed.append(brace.end())
-        elif unclosed:
-            closing_of[unclosed.pop()] = brace.start()
-
-    boxes: list[Box] = []
+def split_at_boxes(text: str) -> list[str]:
+    r"""What is outside a box and what is inside, by turns: `x \boxed{1}.` has `x `, `1` and `.`."""
+    text = BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text)
+    parts = []
+    position = 0
     for opening in BOX_OPENING.finditer(text):
-        start, inside = opening.span()
-        if boxes and start < boxes[-1].end:
-            continue
-        if opening["number"]:
-            boxes.append(Box(opening["number"], start, inside))
-        elif inside in closing_of:
-            closing = closing_of[inside]
-            boxes.append(Box(text[inside:closing].strip(), start, closing + 1))
-        else:
-            line = re.compile(r"\s*.*").findall(text, inside, inside + MAX_LENGTH + 1)[0]
-            boxes.append(Box(line.strip().rstrip("\\"), start, inside + len(line), is_closed=False))
-    return boxes
+        if opening.start() >= position:  # It is not inside the box before it.
+            content, length = read_box(text[opening.end() : opening.end() + MAX_LENGTH + 1])
+            parts += [text[position : opening.start()], content]
+            position = opening.end() + length
+    return [*parts, text[position:]]
+
+
+def read_box(rest: str) -> tuple[str, int]:
+    """A box's content, and how much it takes up of the text that follows its opening brace."""
+    depth = 1
+    for brace in re.finditer("[{}]", rest):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return BOX_IN_BOX.sub(r"\1", rest[: brace.start()]), brace.end()
+
+    # LLaDA often forgets the last brace. Such a box ends with its line.
+    line = re.findall(r"\s*.*", rest)[0]
+    return line, len(line)
 
 
 def boxes_in(text: str) -> list[str]:
-    return [box.content for box in find_boxes(text)]
-
-
-def replace_boxes(text: str, template: str) -> str:
-    """The text with the template in each box's place. In it, {} stands for the box's content."""
-    for box in reversed(find_boxes(text)):
-        filling = template.format(box.content) if box.content else ""
-        text = text[: box.start] + filling + text[box.end :]
-    return text
+    """What each box holds, on one line, and without the backslash of a command cut short."""
+    return [" ".join(box.split()).rstrip("\\") for box in split_at_boxes(text)[1::2]]
 
 
 def find_answer(text: str, question: str = "") -> str:
@@ -110,31 +89,24 @@ def find_answer(text: str, question: str = "") -> str:
     if bare:
         return bare[1]
 
-    text = before_end(text)
     block = last_block(text)
     if "box" not in (block or text):
         return block
     if not block:
-        boxes = boxes_in(text)
-        return on_one_line(boxes[-1]) if boxes else ""
-    if len(block) > MAX_LENGTH:
-        return ""
+        boxes = boxes_in(before_end(text))
+        return boxes[-1] if boxes else ""
 
-    boxes = [on_one_line(box) for box in boxes_in(block) if box]
+    outside = split_at_boxes(block)[::2]
+    boxes = [box for box in boxes_in(block) if box]
     if not boxes:
-        return replace_boxes(block, "").strip()
+        return "".join(outside).strip()
 
     # A box does not undo what stands beside it, as in `\boxed{18} + 1` or `at least \boxed{18}`.
-    beside = respell(replace_boxes(block, "□"), MARKUP)
-    before, *_, after = f"□{beside}□".split("□")[1:]
-    after = beside.rpartition("□")[2]
-    if TOUCHES_BOX.search(beside) or changes_value(before) or changes_value(after, question):
+    if len(block) > MAX_LENGTH or TOUCHES_BOX.search(respell("□".join(outside), MARKUP)):
+        return ""
+    if changes_value(outside[0]) or changes_value(outside[-1], question):
         return ""
     return boxes[0] if len(set(boxes)) == 1 else ", ".join(boxes)
-
-
-def on_one_line(text: str) -> str:
-    return " ".join(text.split())
 
 
 def has_box(text: str) -> bool:
@@ -144,35 +116,35 @@ def has_box(text: str) -> bool:
 
 def has_answer(text: str) -> bool:
     """Whether the reply gives an answer, right or wrong, in a block or a box."""
-    return is_filled(last_block(before_end(text))) or has_box(text)
+    return is_filled(last_block(text)) or has_box(text)
 
 
 def is_filled(text: str) -> bool:
-    """Markup alone is no answer."""
-    return respell(text[:MAX_LENGTH], MARKUP).strip("{}\\ ") != ""
+    """Markup and punctuation alone say nothing."""
+    return respell(text[:MAX_LENGTH], MARKUP).strip("{}\\,… ") != ""
 
 
 # ---- 2. Respell it ----
 
-# Each known unit, with its other names. Any name may also take an s.
+# The known units, each with its other names. Any name may also take an s.
 UNIT_NAMES = """
-    dollar=usd cent=penny=pennies euro yen rupee percent degree radian am pm calorie watt kw kwh
+    dollar=usd cent euro yen rupee percent degree radian calorie newton joule volt watt kw kwh am pm
     second=sec minute=min hour=hr day week month year cup pint quart gallon=gal acre
     millimeter=millimetre=mm centimeter=centimetre=cm meter=metre kilometer=kilometre=km dm
     inch=inche foot=feet=ft yard=yd mile=mi milligram=mg gram kilogram=kg ounce=oz pound=lb ton
-    milliliter=millilitre=ml=cc liter=litre
+    milliliter=millilitre=ml=cc liter=litre square=sq cubic
 """
 UNITS = {name: names for names in UNIT_NAMES.split() for name in names.split("=")}
-UNIT = rf"(?i:(?:{'|'.join(UNITS)}|unit)s?)(?![A-Za-z])"
+UNIT = rf"(?i:{'|'.join(UNITS)}|unit)s?(?![A-Za-z])"
+LETTER_UNITS = {"m": "meters", "g": "grams", "L": "liters", "s": "seconds", "h": "hours"}
+LETTER_UNITS |= {"N": "newtons", "J": "joules", "V": "volts", "W": "watts"}
 
-# Other ways to write a symbol. A sign for a unit becomes a word.
+# Each symbol's usual spelling, and its others. The sign for a unit becomes a word.
 SPELLINGS = {
     "-": "− –",
     "*": r"× · \times \cdot \ast",
     "/": r"÷ \div",
     "=": r"∈ \in equals",
-    "<": r"\lt",
-    ">": r"\gt",
     "<=": r"≤ \le \leq \leqslant",
     ">=": r"≥ \ge \geq \geqslant",
     "≈": r"\approx",
@@ -184,45 +156,47 @@ SPELLINGS = {
     r"\sqrt": "√ sqrt",
     r"\pi ": "π pi",
     r"\infty ": "∞",
-    r"\pm ": "±",
-    r"\cup ": "∪",
+    "±": r"\pm",
+    "∪": r"\cup",
     " percent ": r"% \%",
     " degrees ": r"° \degree",
     " cents ": "¢",
-    " euros ": "€",
-    " pounds ": "£",
-    " yen ": "¥",
     " miles per hour ": "mph",
 }
 USUAL = {other: usual for usual, others in SPELLINGS.items() for other in others.split()}
-SYMBOL = r"\\?[A-Za-z]+|\\%|."  # a command, a word or a character
+
 FONT = r"\\(?:text[a-z]*|mbox|math[a-z]+|boldsymbol|operatorname|boxed|fbox) *"
 LAYOUT = r"""(?x)
-      (\\\\)                                       # The end of a matrix's row has to stay.
+      (\\\\)                                        # The end of a matrix's row has to stay.
     | \\ (?: left | right | [Bb]igg?[lr]? | displaystyle | q?quad | rm | bf ) (?![a-z])
-    | \\ [,;:!\ ()\[\]]                            # LaTeX's spaces, and the \( \) round a formula
-    | [\s~`] | </?[a-z]+>                          # other spaces, backticks and stray tags
+    | \\ [,;:!\s()\[\]]                             # LaTeX's spaces, and the \( \) round a formula
+    | [\s`] | ~(?!~) | </?[a-z]+>                   # other spaces, backticks and stray tags
 """
 THOUSANDS = r"""(?x)
-    (?<![\d.]) (?<!\d,) [1-9]\d{0,2}    # up to three digits,
-    (?: [, ]\d{3} )+ (?! \d | ,\d )     # then only groups of three,
-    (?! [^(\[]* [)\]] )                 # but not in brackets: (12,102) is an interval
+    (?<![\d.]) (?<!\d,) [1-9]\d{0,2}                # up to three digits,
+    (?: [, ]\d{3} )+ (?! \d | ,\d )                 # then only groups of three,
+    (?! [^(\[]* [)\]] )                             # but not in brackets: (12,102) is an interval
 """
 E_NOTATION = r"""(?x)
-    (?<![\w.^/{]) (?<![\w)}][-+])       # not within a formula, such as e^2-2e+1
-    (\d*\.?\d+) [eE] ([-+]?\d{1,3}) \b
+    (?<![\w.^/{]) (?<![\w)}][-+])                   # not within a formula, such as e^2-2e+1
+    (\d*\.?\d+) [eE] \+? (-?\d{1,3}) \b
+"""
+LETTER_UNIT = rf"""(?x)
+    ( (?: ^ | [a-z=][ ] ) (?: [-\d.{{}}*^/] | \\frac | \\sqrt )* [\d}}][ ]    # after a lone number,
+    | \b{UNIT}/ )                                                             # or in a rate,
+    ( [{"".join(LETTER_UNITS)}] ) (?= $ | /[a-z] | \^[23]$ | [ ][a-z]{{3}} )    # ending the formula
+"""
+BRACKETED_UNIT = r"""(?x)
+    (?<=[\d}]) [ ] \(
+    ( (?: [^\W\d] | [ /.'’] | -[a-z]{2} )*          # words, but no formula such as a-b,
+      (?: (?<=[a-z]) \^?[23] )? ) \) $              # and perhaps the power of cm^2
 """
 MATRIX = r"""(?x)
-    (?: [(\[] [ ]? (?= \\begin\{array ) )?                # An array needs brackets round it.
+    (?: [(\[] [ ]? (?= \\begin\{array ) )?          # An array has brackets put round it.
     \\begin\{ (?: [pb]matrix | array\}\{[lcr]* ) \}
     (?P<rows> .*? ) (?: \\\\ [ ]? )?
     \\end\{ (?: [pb]matrix\} | array\} [ ]? [)\]] )
 """
-LETTER_UNITS = {"m": "meters", "g": "grams", "L": "liters", "s": "seconds", "h": "hours"}
-LETTER_UNIT = r"""(?x)
-    (?<![A-Za-z]) (?P<before> [\d}] [ ] | [a-z]{2}/ | (?<=\d[ ])m/ )    # 5 m, km/h or 5 m/s,
-    (?P<letter> [mgLsh] ) (?= (?:\^\{?[23]\}?)? (?: $ | /[sh]$ | [ ][a-z]{3} ) )    # and no more
-""".replace("(?<![A-Za-z]) ", "")
 
 
 def matrix_as_tuple(matrix: re.Match[str]) -> str:
@@ -233,40 +207,44 @@ def matrix_as_tuple(matrix: re.Match[str]) -> str:
     return "(" + ",".join(rows) + ")"
 
 
-# A pattern, and what takes its place. Each counts on the spelling that those above it leave.
+def with_unit_in_full(number: re.Match[str]) -> str:
+    return number[1] + LETTER_UNITS[number[2]]
+
+
+# Patterns, and what takes their place. Each counts on the spelling that those above it leave.
 MARKUP: list[tuple] = [
     (r"\{,\}|,\\! *", ","),  # 1{,}250 -> 1,250
     (LAYOUT, r"\1 "),  # 2\,x -> 2 x
-    (r"\^ *(?:\\circ|\{ *\\circ *\})", "°"),
+    (r"\^ *(?:\\circ|\{ *\\circ *\})", "°"),  # 90^\circ -> 90°
     (r"(?<![\w)*])\*\*([^*]+)\*\*", r"\1"),  # **18** -> 18, but 2**3**4 stays
     (FONT + r"\{([^{}]*)(?:\}|$)", r" \1"),  # \text{east} -> east
     (FONT, " "),  # \mathbf{\frac{1}{2}} -> {\frac{1}{2}}
-    (SYMBOL, lambda symbol: USUAL.get(symbol[0], symbol[0])),  # 2×3 -> 2*3
+    (r"\\?[A-Za-z]+|\\%|.", lambda symbol: USUAL.get(symbol[0], symbol[0])),  # 2×3 -> 2*3
     (r"(?<!\\)\$([^$]*)(?<!\\)\$", r" \1 "),  # $x$ -> x
-    (r"\\?\$", "¤"),  # Any other $ is money.
     (r" +", " "),
+    (r"\.\.\.", "…"),  # 0.3... is not 0.3
     (r"^ |[ .>]+$", ""),  # a full stop, or what is left of a tag
-    (r"\{([^{}]*)\\over\b([^{}]*)\}", r"\\frac{\1}{\2}"),  # {3\over 4} -> \frac{3}{4}
+    (r"\{([^{}]*)\\over(?![a-z])([^{}]*)\}", r"\\frac{\1}{\2}"),  # {3\over4} -> \frac{3}{4}
     (r"\\frac ?(\d)", r"\\frac{\1}"),  # \frac34 -> \frac{3}4
     (r"(\\frac\{[^{}]*\}) ?(\d)", r"\1{\2}"),  # \frac{3}4 -> \frac{3}{4}
 ]
 
-# These read meaning into the text, which Countdown must not do.
+# These read a meaning into the text, which Countdown must not do.
 MEANING: list[tuple] = [
-    (r"(.*¤.*)", lambda money: "dollars " + money[0].replace("¤", "")),  # -¤7 -> dollars -7
-    (r"(?<=[\d}]) \( ?((?:[^\W\d]{3}[^()\d]*|[mgLsh]|[cdk]?m\^?[23]?|k?g|ft|oz|lb|m[lL]))\)", r" \1"),
+    (r"^(?=.*\$)", "dollars "),  # -$7 -> dollars -$7
+    (r"\\?[$€£¥] ?", ""),
+    (BRACKETED_UNIT, r" \1"),  # 9 (kg) -> 9 kg
     (THOUSANDS, lambda number: re.sub("[, ]", "", number[0])),  # 1,250 -> 1250
     (E_NOTATION, r"\1*10^{\2}"),  # 4.5e33 -> 4.5*10^{33}
-    (r"(?i)(?<=\d) ?([ap])\.?m\b", r" \1m"),  # 4p.m -> 4 pm
-    (r"(?<=\d):00\b", ""),  # 4:00 -> 4
+    (r"(?i)(?<=\d)(?::00)? ?([ap])\.?m\b", r" \1m"),  # 4:00 p.m -> 4 pm
     (r"(?<=degrees) [CF]\b", ""),
-    (LETTER_UNIT, lambda unit: unit["before"] + LETTER_UNITS[unit["letter"]]),  # 5 m -> 5 meters
-    (rf"(?<=\d)-?(?={UNIT}|(?:st|nd|rd|th)\b)", " "),  # 6kg -> 6 kg
+    (LETTER_UNIT, with_unit_in_full),  # 5 m/s -> 5 meters/s
+    (LETTER_UNIT, with_unit_in_full),  # 5 meters/s -> 5 meters/seconds
+    (rf"(?<=\d)-?(?={UNIT}|(?:st|nd|rd|th|in|[a-z]{{4,}})\b)", " "),  # 6kg -> 6 kg
+    (r"(?<= )in(?=$|\^|/)", "inches"),  # 6 in -> 6 inches, but "6 in all" stays
     (rf" ?/ ?(?={UNIT}|[a-z]{{3}})", " per "),  # 23/hour -> 23 per hour
-    (rf"\b(?:square|sq\.?) ({UNIT})", r"\1²"),  # square feet -> feet²
-    (rf"\bcubic ({UNIT})", r"\1³"),
-    (rf"\b({UNIT}) ?\^?(?:(?<! )2|\{{2\}})(?!\d)", r"\1²"),  # cm^2 -> cm²
-    (rf"\b({UNIT}) ?\^?(?:(?<! )3|\{{3\}})(?!\d)", r"\1³"),
+    (rf"\b({UNIT})(?: ?\^)?(?:2\b|\{{2\}})", r"square \1"),  # cm^2 -> square cm
+    (rf"\b({UNIT})(?: ?\^)?(?:3\b|\{{3\}})", r"cubic \1"),
     (r"(?<![\\a-z])(sin|cos|tan|cot|csc|log|ln)\b", r"\\\1"),  # sin x -> \sin x
     (MATRIX, matrix_as_tuple),  # \begin{pmatrix}1&2\end{pmatrix} -> (1,2)
 ]
@@ -285,74 +263,82 @@ def respell(text: str, rewrites: list[tuple] = MARKUP + MEANING) -> str:
 
 FILLER = """
     the final correct answer result value number total is are was be so thus therefore hence then
-    he she it they we there has have of in on at for to an per each every about approximately
+    he she it they we there has have of in on at by for to an per each every about approximately
     exactly unit st nd rd th
 """
+
+# Numbers, scales, operations, comparisons, denials and doubts. None of them may be ignored.
 CHANGES_VALUE = re.compile(
-    r"""(?ix) \b (?:
-      # numbers and scales
-        zero | one | two | three | four | five | six | seven | eight | nine | ten | eleven | twelve
-      | [a-z]+teen(?:th)? | (?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ie|ieth) | infinity
-      | half | halve | third | quarter | (?:four|fif|six|seven|eigh|nin|ten|eleven|twelf)th
-      | dozen | gross | grand | (?:hundred|thousand|[a-z]*[bmr]illion)(?:th)? | lakh | crore
-      # operations
-      | plus | minus | negative | times | twice | thrice | (?:doubl|tripl|quadrupl|halv|squar|cub)ed?
-      | add(?:ed)? | subtract(?:ed)? | multipl(?:y|ied|e) | divided? | (?:in|de)creased? | reduced
-      | root | power | factorial | reciprocal | inverse | opposite | modulo | logarithm
-      # comparisons
-      | than | more | less | fewer | (?:great|high|low|larg|small|bigg)er | least | most | between
-      | over | under | above | below | beyond | within | up | upward | exceed(?:ing)?
-      | max(?:imum)? | minimum | almost | nearly
-      # denials and doubts
-      | no | not | nor | neither | never | none | cannot | [a-z]+n['’]t | except | without | but
-      | wrong | incorrect | false | instead | maybe | perhaps | possibly | might | if | unless | or
-    ) s? \b"""
+    r"""(?<!\\) \b (?:
+      zero | one | two | three | four | five | six | seven | eight | nine | ten | eleven | twelve
+    | [a-z]{3,5}teen(?:th)? | (?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ieth) | infinity
+    | half | halve | third | quarter | (?:four|fif|six|seven|eigh|nin|ten|eleven|twelf)th
+    | dozen | gross | grand | (?:hundred|thousand|[a-z]{1,6}illion)(?:th)? | lakh | crore
+    | plus | minus | negative | times | twice | thrice | (?:doubl|tripl|quadrupl|halv)ed?
+    | add(?:ed)? | subtract(?:ed)? | multipl(?:y|ied|e) | divided? | (?:in|de)creased | reduced
+    | squared | cubed | root | power | factorial | reciprocal | opposite
+    | (?:square|cube|some|part|rest|fraction)[ ]of
+    | than | more | less | fewer | (?:great|high|low|larg|small|bigg)er | least | most | between
+    | (?<!left[ ])over | under | above | below | beyond | within | up[ ]to | upward | exceed(?:ing)?
+    | max(?:imum)? | minimum | almost | nearly
+    | no | not | nor | neither | never | none | cannot | [a-z]{2,6}n['’]t | except | without | but
+    | wrong | incorrect | false | instead | maybe | perhaps | possibly | might | if | unless | or
+    ) s? \b""",
+    re.VERBOSE | re.IGNORECASE,
 )
 WORD = re.compile(
     rf"""
-    (?<![^ ]) (?<![-+*/^][ ])                       # A word stands apart, and is no operand.
-    (?: (?:[A-Za-z]-)? [^\W\d_]{{3,}} (?: [-'’] [^\W\d_]+ )*    # It has three letters or more,
-      | (?: {UNIT} | (?i:{"|".join(FILLER.split())}) ) [²³]?    # or we know it, unlike xy,
-      | [Aa] (?= [ ][a-z]{{3}} )                                # or it is the a of "52 a week".
-    )
-    (?= $ | [ ,.:;] ) (?! [ ]? (?: [+*^] | -[ ] ) )
+    (?<![^ ]) (?<![-+*/^][ ])                                   # A word follows no sign.
+    (?: (?:[A-Za-z]-)? [^\W\d_]{{3,}} (?: [-'’] [^\W\d_]* )*    # It has three letters or more,
+      | {UNIT} | (?i:{"|".join(FILLER.split())})                # or we know it, unlike xy,
+      | (?: [Aa] | [A-Z]{{2}} ) (?= [ ][a-z]{{3}} ) )           # or it opens "a week" or "TV sets".
+    (?= $ | [ ,.:;] ) (?! [ ][+*^] | [ ]-[ ] )                  # No sign follows it.
+    """,
+    re.VERBOSE,
+)
+ASKS_FOR_UNIT = re.compile(
+    r"""
+    \b (?: [Hh]ow[ ]many | (?:the|total)[ ]number[ ]of
+         | [Ii]n (?= [ ] (?: \w{3,}s | feet | [ck]m | kg | square | cubic ) \b ) )    # not "in half"
+    [ ] ( (?: square[ ] | cubic[ ] )? \w+ (?: [ ]per[ ]\w+ )? )
     """,
     re.VERBOSE,
 )
 LEAD_IN = re.compile(r"[A-Za-z ,'’]*(?:\b(?:is|are):?|[a-z]{2} ?:) ")  # The value of x is
-CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|for|after|over|during|at|on|from) ([\d.]+ [a-z]+)")
-ASKED_UNIT = re.compile(r"(?i)\b(?:how many|number of|in(?= (?:square |cubic )?(?:\w+s|feet|[ck]m|kg)\b)) ((?:square |cubic )?\w+(?: per \w+)?)")
+CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|for|after|over|during|at|on) ([\d.]+ [a-z]+)")
+RATE = re.compile(r"(?i)\b(?:per|an?|each|every|(?:in|for|after) \d+)\b")  # 18 dollars a day
 MATHEMATICS = re.compile(r"[\d\\]")  # a digit, or a LaTeX command
-LOOSE_ENDS = re.compile(r"^(?:[ ,:=≈]|\.(?!\d))+|[ ,.;]+$")
 
 
 def stems(text: str) -> set[str]:
     """The words of two letters or more, without capitals or a final s."""
-    words = re.findall(r"[^\W\d_²³]{2,}", text.lower())
-    return {word.removesuffix("s") for word in words}
+    return {word.removesuffix("s") for word in re.findall(r"[^\W\d_]{2,}", text.lower())}
+
+
+ALWAYS_HARMLESS = stems(FILLER + UNIT_NAMES)
 
 
 def asked_unit(question: str) -> str:
     """The unit that the last sentence asks for, as in "how many dozen" or "in square feet"."""
     last_sentence = re.split(r"\. +(?=[A-Z])", question[-MAX_LENGTH:])[-1]
-    asked = ASKED_UNIT.search(last_sentence)
+    asked = ASKS_FOR_UNIT.search(last_sentence)
     return asked[1] if asked else ""
 
 
-def changes_value(words: str, question: str = "") -> bool:
-    """Whether any word is one that cannot be ignored, other than the unit that is asked for."""
-    found = " ".join(word[0] for word in CHANGES_VALUE.finditer(words))
+def changes_value(text: str, question: str = "") -> bool:
+    """Whether it has a word that may not be ignored, other than the unit that is asked for."""
+    found = " ".join(CHANGES_VALUE.findall(text))
     return not stems(found) <= stems(asked_unit(question))
 
 
 def without_words(text: str, question: str, allowed: str) -> str:
-    """`She earns 18 in 2 days` as `18`, if its words are ours or among those allowed.
+    """`She earns 18 in 2 days` as `18`, if each word is harmless or among those allowed.
 
-    If any is not, they all stay, and the text equals no value.
+    If one is not, they all stay, and the text has no value.
     """
-    known = stems(f"{FILLER} {UNIT_NAMES} {allowed}")
+    harmless = ALWAYS_HARMLESS | stems(allowed)
     lead_in = LEAD_IN.match(text)
-    if lead_in and stems(lead_in[0]) <= known and not changes_value(lead_in[0]):
+    if lead_in and stems(lead_in[0]) <= harmless and not changes_value(lead_in[0]):
         text = text[lead_in.end() :]
 
     # A number that only repeats the question, as the 2 of "in 2 days" does, is no second answer.
@@ -362,41 +348,40 @@ def without_words(text: str, question: str, allowed: str) -> str:
         if is_quoted and MATHEMATICS.search(shorter):
             text = shorter
 
-    # "and" and "or" part a list, so a hedge has too many items.
+    # "And" and "or" part the items of a list. They must outlive the words: `18 or so` is a hedge.
     text = re.sub(r",? (?:and|or)\b", " & ", text)
     words = " ".join(WORD.findall(text))
-    opening = " ".join(WORD.findall(MATHEMATICS.split(text)[0]))
-    is_harmless = stems(words) <= known and not changes_value(words, question)
-    if is_harmless and not changes_value(opening) and MATHEMATICS.search(text):
+    before_value = MATHEMATICS.split(text)[0]
+    is_changed = changes_value(before_value) or changes_value(words, question)
+    if MATHEMATICS.search(text) and stems(words) <= harmless and not is_changed:
         text = WORD.sub("", text)
-    return LOOSE_ENDS.sub("", text.replace("&", ",", 0)).replace("&", ",").lstrip(", ")
+    text = re.sub(r"^(?:[ ,:=≈&#]|\.(?!\d))+", "", text)
+    return text.rstrip(" ,.;").replace("&", ",")
 
 
 def units_agree(given: str, wanted: str) -> bool:
     """A unit may go unsaid, but two that are said must be the same, on each side of a "per"."""
-    for ours, theirs in zip(units_of(given), units_of(wanted)):
+    for our_side, their_side in zip(RATE.split(given, 1), RATE.split(wanted, 1)):
+        ours = units_in(our_side)
+        theirs = units_in(their_side)
         if ours and theirs and ours != theirs:
             return False
     return True
 
 
-def units_of(text: str) -> list[set[tuple[str, str]]]:
-    """The known units before any "per", and those after it, each with its power."""
-    sides = []
-    for side in re.split(r"\b(?:per|an?|each|every|in|for|after)\b", text.lower(), maxsplit=1):
-        named = re.findall(r"(?<![\\a-z])([a-z]+?)s?\b(?<![²³])()|(?<![\\a-z])([a-z]+?)s?([²³])", side)
-        sides.append({(UNITS[a or c], b or d) for a, b, c, d in named if (a or c) in UNITS})
-    return sides
+def units_in(text: str) -> set[str]:
+    return {UNITS[word] for word in stems(text) if word in UNITS}
 
 
 # ---- 4. Work out its value ----
 
 Value = Fraction | float  # exact, until a root or a letter comes in
 
-TOKEN = re.compile(r"[0-9]*\.?[0-9]+|\\?[a-z]{3,}|\\pi|\S")  # xy is two letters, but xyz a word
+NUMBER = r"[0-9]*\.?[0-9]+"
+TOKEN = re.compile(rf"{NUMBER}|\\?[a-z]{{3,}}|\\pi|\S")  # xy is two letters, but xyz is a word.
 MIXED_NUMBER = re.compile(r"(?<![\d.^])(\d+) ?(\\frac\{\d+\}\{\d+\}| \d+/\d+)")
 LETTER = re.compile(r"[A-Za-z]|\\(?:infty|alpha|beta|gamma|theta|lambda|phi|omega)")
-FACTOR_START = re.compile(r"[A-Za-z(\[\\]")  # as in 2x or 2(1+3). 5{7} prints as 57, so no {.
+FACTOR_START = re.compile(r"[A-Za-z(\[\\]")  # 2x and 2(1+3) are products, but 5{7} prints as 57.
 CLOSING = {"(": ")", "[": "]", "{": "}"}
 CONSTANTS = {r"\pi": math.pi, "e": math.e}
 
@@ -408,18 +393,20 @@ def value_of(expression: str) -> Value | None:
     and each function below takes its own part off the top.
     """
     tokens = TOKEN.findall(MIXED_NUMBER.sub(r"(\1+\2)", expression))
-    stack = ["", *reversed(tokens)]  # "" marks the end
+    stack = ["", *reversed(tokens)]  # "" marks the end.
     try:
         value = take_sum(stack)
         return value if stack == [""] and math.isfinite(value) else None
-    except (ValueError, IndexError, ArithmeticError, RecursionError):  # malformed, 1/0 or too large
+    except (ValueError, ArithmeticError, RecursionError):  # malformed, 1/0, too large or too deep
         return None
 
 
 def take_sum(stack: list[str]) -> Value:
     value = take_product(stack)
     while stack[-1] in ("+", "-"):
-        value += take_product(stack)  # which reads the sign too
+        sign = stack.pop()
+        term = take_product(stack)
+        value = value + term if sign == "+" else value - term
     return value
 
 
@@ -446,7 +433,7 @@ def take_power(stack: list[str]) -> Value:
 
     # Judge a power's size before computing it: 9^9^9 has 370 million digits.
     bits = max(part.bit_length() for part in base.as_integer_ratio())
-    if bits * abs(float(exponent)) > MAX_BITS or (base < 0 and exponent % 1):
+    if bits * math.fabs(exponent) > MAX_BITS or (base < 0 and exponent % 1):
         raise ValueError("the power is too large, or not real")
     return base**exponent
 
@@ -466,8 +453,9 @@ def take_operand(stack: list[str]) -> Value:
         return math.pow(take_operand(stack), 1 / degree)
     if token in CONSTANTS:
         return CONSTANTS[token]
+
+    # A letter stands for a fixed, arbitrary number, so 2k+2 and 2+2k agree with no algebra.
     if LETTER.fullmatch(token):
-        # A letter stands for a fixed, arbitrary number, so 2k+2 and 2+2k agree with no algebra.
         return Random(token).uniform(1, 2)
     return Fraction(token)
 
@@ -476,27 +464,26 @@ def take_operand(stack: list[str]) -> Value:
 
 ASKS_FOR_LIST = re.compile(r"(?i)\bcommas?\b|\b(?:find|list|enter) all\b")
 ASKS_FOR_FORM = re.compile(r"(?i)decimal|fraction|mixed|percent|scientific")
+PERCENT = re.compile(r"(?i)%|per ?cent")
 TUPLE = re.compile(r"(?P<factor>[^(\[]*)(?P<opening>[(\[])(?P<entries>.*,.*)(?P<closing>[)\]])")
+BASE = re.compile(r"(?<=\d)_\{?\d+\}?$")  # the _7 of 31_7
+NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)")  # any but that of 2 1/2
 NAME = re.compile(
     rf"""
-    (?: {LETTER.pattern} | [A-Z]{{2}} | m?\\angle [ ]? [A-Z]* )    # x, AB or \angle B,
-    (?: _\w | _\{{\w+\}} )? (?: \^\{{-1\}} )? (?: \( [^()]* \) )?  # perhaps as in x_1 or f(2)
-    | \( [a-z] (?: ,[ ]?[a-z] )+ \)                                # or (x, y)
+      (?: {LETTER.pattern} | [A-Z]{{2}} ) (?:\^\{{-1\}})? (?: \( [^()]* \) )?    # x, AB or f(2)
+    | [A-Za-z]+ _ (?: \w | \{{ [\w ]+ \}} [ ]? [a-z]? )                          # x_1 or proj_b a
+    | m? \\angle [ ]? [A-Z]*  |  \( [a-z] (?: ,[ ]?[a-z] )+ \)                   # (x, y)
     """,
     re.VERBOSE,
 )
-NUMBER = r"(?:[0-9]*\.?[0-9]+)"
 PLAIN_VALUE = re.compile(
     rf"""
-    [({{]? [-+]?
-    (?: (?: \d+[ ] )? {NUMBER} (?: / -?{NUMBER} )?                 # 2.5, 5/2 or 2 1/2
-      | \d* [ ]? \\frac \{{ -?{NUMBER} \}} \{{ -?{NUMBER} \}}      # the same in LaTeX
-      | {NUMBER} \*10\^ \{{? [-+]?\d+ \}}?                         # scientific notation
-    ) [)}}]?
+    [({{]? [-+]? (?: (?:\d+[ ])? {NUMBER} (?: / -?{NUMBER} )?                # 2.5, 5/2 or 2 1/2
+                   | \d* \\frac \{{ -?{NUMBER} \}} \{{ -?{NUMBER} \}}        # the same in LaTeX
+                   | {NUMBER} \*10\^ \{{? [-+]?\d+ \}}? ) [)}}]?             # scientific notation
     """,
     re.VERBOSE,
 )
-BASE = re.compile(r"(?<=\d)_\{?\d+\}?$")  # the _7 of 31_7
 
 
 def is_correct(text: str, reference: str, question: str = "") -> bool:
@@ -505,10 +492,9 @@ def is_correct(text: str, reference: str, question: str = "") -> bool:
     if says(statement, reference, question):
         return True
 
-    # It may also be said more than once, as in `So 9 * 2 = 18. \boxed{18}`.
-    sentences = [part for part in re.split(r"\. |\n", statement[: MAX_LENGTH + 1]) if is_filled(part)]
-    is_repeated = len(sentences) > 1 and len(statement) <= MAX_LENGTH
-    return is_repeated and all(says(sentence, reference, question) for sentence in sentences)
+    # It may say so more than once, as in `So 9 * 2 = 18. \boxed{18}`.
+    sentences = [part for part in re.split(r"\. |\n", statement) if is_filled(part)]
+    return len(sentences) > 1 and all(says(part, reference, question) for part in sentences)
 
 
 def gives_integer(text: str, question: str = "") -> bool:
@@ -520,27 +506,27 @@ def gives_integer(text: str, question: str = "") -> bool:
 def statement_in(text: str, question: str) -> str:
     """The answer, with whatever stands beside its box in the block: that has to be read too."""
     answer = find_answer(text, question)
-    block = last_block(before_end(text))
-    if answer and "box" in block and respell(replace_boxes(block, ""), MARKUP).strip(", "):
-        return replace_boxes(block, " {}")
-    return answer
+    parts = split_at_boxes(last_block(text))
+    if answer and is_filled("".join(parts[::2])):
+        answer = " ".join(parts)
+    return answer if len(answer) <= MAX_LENGTH else ""
 
 
 def says(statement: str, reference: str, question: str) -> bool:
     # 6,250 is one number, unless a list is wanted.
-    if ASKS_FOR_LIST.search(question):
-        reference = as_list(reference)
-    reference = respell(reference)
+    reference = respell(as_list(reference) if ASKS_FOR_LIST.search(question) else reference)
     wanted = without_words(reference, question, allowed=reference)
     statement = respell(as_list(statement) if re.search("[,;]", wanted) else statement)
 
     # A reference that names what it counts, as `9 apples` does, rules out the question's pears.
-    counted = stems(" ".join(WORD.findall(reference))) - stems(f"{FILLER} {UNIT_NAMES}")
-    names_a_thing = bool(counted) and MATHEMATICS.search(reference)
-    given = without_words(statement, question, allowed=reference if names_a_thing else question)
+    counted = stems(" ".join(WORD.findall(reference))) - ALWAYS_HARMLESS - stems(wanted)
+    given = without_words(statement, question, allowed=reference if counted else question)
 
-    wanted_units = reference if any(units_of(reference)) else respell(asked_unit(question))
-    return units_agree(statement, wanted_units) and equivalent(given, wanted, question)
+    # Per cent is a scale too, so it may be ignored only where the problem speaks of it.
+    if PERCENT.search(statement) and not PERCENT.search(question + reference):
+        return False
+    units = reference if units_in(reference) else asked_unit(question)
+    return units_agree(statement, units) and same_items(given, wanted, question)
 
 
 def as_list(text: str) -> str:
@@ -551,30 +537,29 @@ def as_list(text: str) -> str:
 
 
 def items_of(text: str) -> list[str]:
-    r"""The items of a list, set or union. A comma in brackets parts nothing. 2\pm1 is two items."""
-    text = re.sub(r"^(?:\w ?= ?)?\\\{(.*)\\\}$", r"\1", text.strip())
-    items = [""]
+    """The items of a list, a set or a union. A comma in brackets parts nothing, and 2±1 is two."""
+    text = re.sub(r"^(?:\w ?= ?)?\\\{(.*)\\\}$", r"\1", text)
+    written = [""]
     depth = 0
-    for token in re.findall(r"\\cup|.", text):
-        depth += token in ("(", "[", "{")
-        depth -= token in (")", "]", "}")
-        if depth == 0 and token in (",", ";", r"\cup"):
-            items.append("")
+    for symbol in text:
+        depth += (symbol in "([{") - (symbol in ")]}")
+        if depth == 0 and symbol in ",;∪":
+            written.append("")
         else:
-            items[-1] += token
+            written[-1] += symbol
 
-    both_signs = []
-    for item in items:
-        signs = "+-" if item.count(r"\pm") == 1 else "+"
-        both_signs += [item.replace(r"\pm", sign).strip() if len(signs) == 2 else item.strip() for sign in signs]
-    return both_signs
+    items = []
+    for item in map(str.strip, written):
+        has_both_signs = item.count("±") == 1
+        items += [item.replace("±", "+"), item.replace("±", "-")] if has_both_signs else [item]
+    return items
 
 
-def equivalent(given: str, reference: str, question: str) -> bool:
+def same_items(given: str, reference: str, question: str) -> bool:
     """Compare from the outside in: lists, then equations, then tuples, and then values."""
     items = items_of(given)
     wanted_items = items_of(reference)
-    if len(wanted_items) == 1 and TUPLE.fullmatch(reference):
+    if len(items) > len(wanted_items) == 1:
         items = as_point(items, question)
     if len(items) != len(wanted_items):
         return False
@@ -592,7 +577,7 @@ def equivalent(given: str, reference: str, question: str) -> bool:
 def as_point(items: list[str], question: str) -> list[str]:
     """`y = 4, x = 9` as `(9,4)`: in the order of the question's `(x, y)`, or of the alphabet."""
     coordinates = dict(re.findall(r"(?m)^([a-z]) ?=(.*)", "\n".join(items)))
-    if len(items) == 1 or len(coordinates) != len(items):
+    if len(coordinates) != len(items):
         return items
 
     order = sorted(coordinates)
@@ -606,7 +591,7 @@ def as_point(items: list[str], question: str) -> list[str]:
 def as_interval(text: str) -> str:
     r"""`8 >= x > 2` as `x=(2,8]`, and `x > 2` as `x=(2,\infty)`. Other text stays as it is."""
     parts = re.split(r" ?([<>]=?) ?", text)  # sides and signs by turns
-    if ">" in text and "<" not in text:
+    if "<" not in text:
         parts = [part.replace(">", "<") for part in reversed(parts)]
     if len(parts) == 3 and LETTER.fullmatch(parts[0]):
         parts = [r"-\infty", "<", *parts]
@@ -623,13 +608,13 @@ def as_interval(text: str) -> str:
 
 def sides_of(text: str) -> list[str]:
     """The sides of an equation, with any name first. A true approximation at its end is dropped."""
-    exact, _, rounded = text.strip().rpartition("≈")
+    exact, _, rounded = text.rpartition("≈")
     value = value_of(exact.rpartition("=")[2])
-    if value is not None and re.fullmatch(rf" ?-?{NUMBER}", rounded):
-        is_close = abs(float(value) - float(rounded)) < last_place(rounded)
-        text = exact if is_close else text
+    is_number = re.fullmatch(rf" ?-?{NUMBER}", rounded)
+    if value is not None and is_number and abs(value - float(rounded)) < last_place(rounded):
+        text = exact
 
-    sides = [side.strip() for side in re.split("(?<![<>!])[=≈]", as_interval(text.strip()))]
+    sides = [side.strip() for side in re.split("(?<![<>!])[=≈]", as_interval(text))]
     if NAME.fullmatch(sides[-1]) and not NAME.fullmatch(sides[0]):
         sides.reverse()
     return sides
@@ -639,16 +624,15 @@ def same_equation(given: str, reference: str, question: str) -> bool:
     sides = sides_of(given)
     wanted = sides_of(reference)
 
-    # Two equations must agree side by side, facing either way.
+    # An equation such as `x + y = 5` must agree side by side, facing either way.
     if len(wanted) > 1 and not NAME.fullmatch(wanted[0]):
-        return any(same_entries(way, wanted, question) for way in (sides, sides[::-1]))
+        return same_entries(sides, wanted, question) or same_entries(sides[::-1], wanted, question)
 
-    # `x = 5` answers `5`, and the other way round. So does `a + b = 5`, if that was asked for.
-    if len(sides) > 1 and len(wanted) > 1 and NAME.fullmatch(sides[0]):
-        if not same_text(sides.pop(0), wanted[0]):
+    # `x = 5` answers `5`, and the other way round, but it does not answer `y = 5`.
+    if len(sides) > 1 and is_name(sides[0], question):
+        name = sides.pop(0)
+        if len(wanted) > 1 and not same_text(name, wanted[0]):
             return False
-    elif len(sides) > 1 and is_named(sides[0], question):
-        sides.pop(0)
 
     # What is left is working, whose every step must be true, and then the result.
     *steps, result = sides
@@ -656,12 +640,12 @@ def same_equation(given: str, reference: str, question: str) -> bool:
     return is_true and same_result(result, wanted[-1], question)
 
 
-def is_named(side: str, question: str) -> bool:
-    """Whether it is a name such as `x`, or a formula that stands alone in the question."""
+def is_name(side: str, question: str) -> bool:
+    """Such as `x`, or a formula in letters that stands alone in the question: "Find a + b"."""
     if NAME.fullmatch(side):
         return True
-    is_quoted = any(same_text(side, formula) for formula in formulas_of(question))
-    return is_quoted and not isinstance(value_of(side), Fraction)
+    has_letters = re.search(r"(?<![\\a-z])[A-Za-z]", side) is not None
+    return has_letters and any(same_text(side, formula) for formula in formulas_of(question))
 
 
 def same_entries(given: list[str], wanted: list[str], question: str) -> bool:
@@ -670,13 +654,9 @@ def same_entries(given: list[str], wanted: list[str], question: str) -> bool:
 
 
 def same_result(given: str, reference: str, question: str) -> bool:
-    # Tuples and intervals need the same brackets, and the same entries in order.
-    ours = TUPLE.fullmatch(given)
-    theirs = TUPLE.fullmatch(reference)
-    if ours and theirs:
-        if ours.group("opening", "closing") != theirs.group("opening", "closing"):
-            return False
-        return same_entries(entries_of(ours), entries_of(theirs), question)
+    wanted_entries = entries_of(reference)
+    if wanted_entries:
+        return same_entries(entries_of(given), wanted_entries, question)
 
     # A number's base may go unsaid.
     if "_" not in given or ("_" not in reference and "base" in question):
@@ -688,22 +668,33 @@ def same_result(given: str, reference: str, question: str) -> bool:
     return same_value(given, reference) and is_finished(given, reference, question)
 
 
-def entries_of(match: re.Match[str]) -> list[str]:
-    """A tuple's entries, each times any factor in front: `2(1, 3)` has 2 and 6."""
-    entries = items_of(match["entries"])
-    if not match["factor"].strip():
-        return entries
-    products = [f"{match['factor']}({entry})" for entry in entries]
-    values = [value_of(product) for product in products]
-    return [str(v) if isinstance(v, Fraction) else p for v, p in zip(values, products)]
+def entries_of(text: str) -> list[str]:
+    """The brackets and entries of a tuple or an interval: `2(1, 3]` has `(`, `2`, `6` and `]`."""
+    parts = TUPLE.fullmatch(text)
+    if not parts or len(items_of(parts["entries"])) == 1:
+        return []
+
+    entries = items_of(parts["entries"])
+    if parts["factor"]:
+        entries = [worked_out(f"{parts['factor']}({entry})") for entry in entries]
+    return [parts["opening"], *entries, parts["closing"]]
+
+
+def worked_out(expression: str) -> str:
+    """`2(3)` as `6`. What has no exact value of a modest size stays as it is."""
+    value = value_of(expression)
+    is_exact = isinstance(value, Fraction) and value.denominator.bit_length() <= MAX_BITS
+    return str(value) if is_exact else expression
 
 
 def same_text(given: str, reference: str) -> bool:
-    """Such as two words, or two sines. Spaces mean nothing, and (C) is C."""
-    needless = r"(?<!\d) | (?!\d)|(?<![\w)}])\((\w)\)|(?<=[_^])\{(\w)\}"
-    given, reference = (re.sub(needless, r"\1\2", text) for text in (given, reference))
-    is_word = given.isalpha()
-    return given != "" and (given.lower() == reference.lower() if is_word else given == reference)
+    """Such as two words, or two sines. Spaces mean nothing, and neither does a word's case."""
+    wrapped = r"[({]([A-Za-z])[)}]|(?<=[_^])\{(\d)\}"  # (C) is C, and x^{2} is x^2.
+    given = re.sub(wrapped, r"\1\2", NEEDLESS_SPACE.sub("", given))
+    reference = re.sub(wrapped, r"\1\2", NEEDLESS_SPACE.sub("", reference))
+    if given.isalpha() and len(given) > 2:
+        return given.lower() == reference.lower()
+    return given == reference != ""
 
 
 def same_value(given: str, reference: str) -> bool:
@@ -717,10 +708,10 @@ def same_value(given: str, reference: str) -> bool:
     if re.fullmatch(r"-?\d*\.\d+", reference) and len(Decimal(reference).as_tuple().digits) >= 9:
         tolerance = last_place(reference) / 2
         if tolerance < 0.001:
-            tolerance = max(tolerance, abs(float(wanted)) * 1e-14)
+            tolerance = max(tolerance, math.fabs(wanted) * 1e-14)
     elif isinstance(value, float) or isinstance(wanted, float):  # from a root or a letter
-        tolerance = abs(float(wanted)) * 1e-13
-    return abs(value - wanted) <= tolerance
+        tolerance = math.fabs(wanted) * 1e-13
+    return -tolerance <= value - wanted <= tolerance
 
 
 def last_place(decimal: str) -> Fraction:
@@ -735,30 +726,28 @@ def is_finished(given: str, reference: str, question: str) -> bool:
     if count_terms(given) > count_terms(reference):
         return False
 
-    # A formula of the question that has the right value was there to be rewritten.
-    if is_in_lowest_terms(given) and not ASKS_FOR_FORM.search(question):
-        return True
+    # 1.8 and 9/5 leave nothing to work out, unless the question asks for another form.
     ours = numbers_of(given)
+    lowest_terms = numbers_of(worked_out(given))
+    is_simple = is_plain(given) and (ours.total() == 1 or ours == lowest_terms)
+    if is_simple and not ASKS_FOR_FORM.search(question):
+        return True
+
+    # A formula of the question that has the right value was there to be rewritten, not copied.
     theirs = numbers_of(reference)
     for formula in formulas_of(question.replace("=", "$")):
         asked = numbers_of(formula)
-        if ours != theirs != asked and asked <= ours and same_value(formula, reference):
+        if theirs not in (ours, asked) and asked <= ours and same_value(formula, reference):
             return False
     return True
 
 
 def is_plain(text: str) -> bool:
-    return PLAIN_VALUE.fullmatch(re.sub(r"(?<!\d) | (?!\d)", "", text)) is not None
-
-
-def is_in_lowest_terms(text: str) -> bool:
-    numbers = [int(number) for number in re.findall(r"\d+", text)]
-    is_fraction = "/" in text or "frac" in text
-    return is_plain(text) and (not is_fraction or math.gcd(*numbers[-2:]) == 1)
+    return PLAIN_VALUE.fullmatch(NEEDLESS_SPACE.sub("", text)) is not None
 
 
 def count_terms(text: str) -> int:
-    return 1 + len(re.findall(r"[\w)}] ?[-+]", text))  # 4 - x has two, but -4 has one
+    return 1 + len(re.findall(r"[\w)}] ?[-+]", text))  # 4 - x has two, but -4 has one.
 
 
 def numbers_of(text: str) -> Counter[Fraction]:
@@ -768,7 +757,7 @@ def numbers_of(text: str) -> Counter[Fraction]:
 def formulas_of(question: str) -> list[str]:
     """What stands between a question's words: `Add 2 to $x^2$.` has `2` and `x^2`."""
     formulas = []
-    for piece in re.split(r"\$|\\[()\[\]]|[.?,:]\s|[?\n]", question[-8 * MAX_LENGTH :]):
+    for piece in re.split(r"\$|\\[()\[\]]|[.,:]\s|[?\n]", question[-8 * MAX_LENGTH :]):
         formulas += WORD.split(respell(piece))
     return [formula.strip() for formula in formulas]
 
@@ -777,12 +766,14 @@ def formulas_of(question: str) -> list[str]:
 
 BOX_COMMAND = re.compile(r"\\(?:boxed|fbox)(?![a-z])")
 ONLY_A_BOX = re.compile(r"(?:The (?:final )?answer is)?[:$ ]*□[$. ]*")
-ALTERNATIVE = r"\b(?i:n?or|maybe|perhaps|possibly|otherwise|alternatively)\b"
+ALTERNATIVE = (
+    r"\b(?i:n?or|maybe|perhaps|possibly|otherwise|alternatively|it[ ](?:could|may|might))\b"
+)
 WORKING_BETWEEN_BOXES = re.compile(
     rf"""
-      (?: \.[ ]+ | \n ) (?=[A-Z]) (?! {ALTERNATIVE} )                  # a new sentence
-    | ^ [\s$]* (?: = | \\implies | \\Rightarrow | but ) [\s$\\]* $     # the next step
-    | ^ [\s$,;]* (?: so | thus | hence | therefore ) \b (?! .* {ALTERNATIVE} )
+      (?: \.[ ]+ | \n ) (?=[A-Z]) (?! {ALTERNATIVE} ) | <answer>                   # a new sentence
+    | ^ [\s$]* (?: = | \\implies | \\Rightarrow | but ) [\s$\\]* $                 # the next step
+    | ^ [\s$,;]* (?: so | thus | hence | therefore ) \b (?! .* {ALTERNATIVE} )     # a conclusion
     """,
     re.VERBOSE,
 )
@@ -792,32 +783,33 @@ def reference_in(solution: str) -> str:
     """A worked solution stands for what it ends up boxing. Any other text is left as it is."""
     if not BOX_COMMAND.search(solution):
         return solution
-    boxes = find_boxes(solution)
-    if not boxes or not boxes[-1].is_closed or BOX_COMMAND.search(solution, boxes[-1].end):
+    parts = split_at_boxes(solution)
+    is_unclosed = solution.endswith("{" + "".join(parts[-2:]))
+    if is_unclosed or BOX_COMMAND.search(parts[-1]):
         raise ValueError(rf"the last \boxed of {solution!r:.60} needs a pair of braces")
-
-    last = boxes[-1]
-    outside = solution[: last.start] + "□" + solution[last.end :]
-    if ONLY_A_BOX.fullmatch(outside) and solution.startswith(r"\boxed{", last.start):
+    if ONLY_A_BOX.fullmatch("□".join(parts[::2])) and r"\boxed{" in solution:
         return solution
 
-    # With a box for each root, the reference is a list, as far back as a step of working.
-    listed = [on_one_line(last.content)]
-    for box, following in zip(boxes[-2::-1], boxes[::-1]):
-        if WORKING_BETWEEN_BOXES.search(solution[box.end : following.start]):
-            break
-        listed.insert(0, on_one_line(box.content))
-    if all(says(listed[-1], other, "") for other in listed[:-1]):
-        return last.content
+    # With a box for each root the reference is a list, which goes back to the last step of working.
+    listed = []
+    for before, box in zip(parts[::2], boxes_in(solution)):
+        if WORKING_BETWEEN_BOXES.search(before):
+            listed.clear()
+        if box:
+            listed.append(box)
+    if all(says(listed[-1], box, question="") for box in listed[:-1]):  # It is only said again.
+        return parts[-2].strip()
     return ", ".join(listed)
 
 
 def as_number(reference: str, question: str = "") -> str | None:
     """`$1,250` or `9 (apples)` as the bare number, or None if it is not one plain number."""
     result = re.split(r"(?i)answer(?: is|:)", reference)[-1]
-    result = re.sub(r"(?<=[a-z]) and (?=[a-z])", " ", result)  # 9 boys and girls
-    result = respell(re.sub(E_NOTATION, lambda number: f"{Decimal(number[0]):f}", result))
-    number = without_words(result, question="", allowed=result) if not question else without_words(result, question, allowed=result)
+    if len(result) > MAX_LENGTH:
+        return None
+    result = re.sub(E_NOTATION, lambda number: f"{Decimal(number[0]):f}", result)
+    result = re.sub(r"(?<=[a-z]) and (?=[a-z])", " ", respell(result))  # 9 boys and girls
+    number = without_words(result, question, allowed=result)
     is_alone = len(re.findall(r"[0-9./]*[0-9]", result)) == 1
     return number if is_alone and re.fullmatch(r"[-+]?[0-9]*[./]?[0-9]+", number) else None
 
@@ -825,8 +817,9 @@ def as_number(reference: str, question: str = "") -> str | None:
 # ---- The puzzles ----
 
 BARE_ARITHMETIC = re.compile(r"[-+*/()0-9]*")
-EXPRESSION_LEAD_IN = re.compile(r".*(?::|\b(?:is|be|use|get|have|[Ss]o)\b,?)")  # The expression is
-CLAIM = re.compile(r"(?:=|,? (?:which )?(?:is|gives|makes)\b) ?(?:-?[\d.]+)?$")  # = 22
+BEFORE_EXPRESSION = re.compile(r"^.*(?::|\b(?:is|be|use|get|have|[Ss]o)\b,?)|^[\w ]*=")
+AFTER_EXPRESSION = re.compile(r"(?:=|,? (?:which )?(?:is|gives|makes)\b(?= \d))\D*[\d.]*\D*$")
+NOT_DIGITS = re.compile("[^0-9]+")
 ROW_LABEL = re.compile(
     r"""
       \b r(?:ow)? [ ]? \d \b               # Row 1
@@ -839,16 +832,17 @@ ROW_LABEL = re.compile(
 
 
 def find_expression(text: str) -> str:
-    """Countdown's answer, without what it claims to equal: `3 x 5 = 15` gives `3 * 5`."""
+    """Countdown's answer, without a lead-in or what it claims to equal: `So 3x5 = 15` is `3*5`."""
     answer = find_answer(text)
+    if len(answer) > MAX_LENGTH:
+        return ""
     if BARE_ARITHMETIC.fullmatch(answer):
-        return answer if len(answer) <= MAX_LENGTH else ""
-
-    answer = respell(answer, MARKUP).replace("¤", "")
+        return answer
     if changes_value(answer):
         return ""
-    answer = EXPRESSION_LEAD_IN.sub("", CLAIM.sub("", answer))
-    answer = re.sub(r"^[\w ]*=", "", answer)  # 22 = 3*5+7
+
+    answer = respell(answer, MARKUP).replace("$", "")
+    answer = BEFORE_EXPRESSION.sub("", AFTER_EXPRESSION.sub("", answer))
 
     # Any working must be true. The unwritten plus of 4\frac{6}{2} is no operation of the game.
     expression, *steps = answer.replace("x", "*").split("=")
@@ -868,4 +862,4 @@ def find_digits(text: str) -> str:
     answer = find_answer(text)
     if not answer.isalnum():  # A space or a sign sets a label off.
         answer = ROW_LABEL.sub("", answer)
-    return re.sub("[^0-9]+", "", answer)
+    return NOT_DIGITS.sub("", answer)
