@@ -6,54 +6,117 @@ a few tokens at each step.
 A policy gradient needs log pi(x), the log-probability that the model writes the completion x. Here
 pi(x) is a sum over every order in which x could be revealed, which is out of reach. But by masking
 x again, and seeing how well the model restores it, we can estimate a floor and a ceiling: the
-evidence lower bound and the evidence upper bound.
+evidence lower bound (ELBO) and the evidence upper bound (EUBO).
 
     ELBO(x)  <=  log pi(x)  <=  EUBO(x) + a constant
+
+We never compute that constant, so the EUBO's own value may lie below log pi. What survives is its
+gradient, which is that of a true ceiling. And training uses nothing but gradients.
 
 Raising a floor lifts what stands on it, so good completions get their ELBO raised. But lowering a
 floor need not lower anything: the model can just open the gap. So bad completions get their
 ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sandwich.
 
-    1. The maskers     which tokens of x to hide
-    2. The bounds      the ELBO and the EUBO, from the model's guesses at those tokens
-    3. The model       what we ask of one, and how we get those guesses from it
-    4. The loss        advantages, and the sandwich
-    5. The sampler     how the model writes
-    6. Algorithm 1     the settings, the loop (sample, reward, update), and a warm start
-    7. Small helpers   padding, batches, text, several GPUs, figures for the log. You may skip it
-    8. The command     `python spg.py --task sudoku`
+    1. The idea        you have just read it
+    2. The recipe      the method's settings, with the paper's values
+    3. The maskers     which tokens of x to hide
+    4. The bounds      the ELBO and the EUBO, from the model's guesses at those tokens
+    5. The loss        how we get those guesses, the advantages, and the sandwich
+    6. The sampler     how the model writes
+    7. Algorithm 1     sample, reward, update
+    8. The model       LLaDA-8B with a LoRA adapter, and a tiny one that learns Sudoku on a CPU
+    9. The command     `python spg.py --task sudoku`, with tests, logs and checkpoints
 
-This file is enough: bring a model and a reward, and `Trainer` trains it. The command adds the four
-tasks of tasks.py, and from spg_support/ the flags, the checkpoints, the Muon optimiser and two
-models: LLaDA, which is pretrained and has 8B weights, and a tiny one that learns Sudoku on a CPU.
+Only part 9 needs our other files. Copy this one alone, bring a reward, and `Trainer` trains on it.
+
+Shapes: N completions, m masked copies of each, L tokens in a completion, T tokens in a prompt and
+its completion together, and V tokens in the vocabulary.
 
 Equation numbers are those of Wang et al., arXiv 2510.09541v3. A note that begins with "Departure"
 says where we differ from that paper or its authors' code. Skip those on a first reading.
 """
 
-import inspect
+import json
 import math
 import os
 import re
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import lru_cache, partial
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
 from random import Random
 from statistics import fmean
-from types import ModuleType, SimpleNamespace
 from typing import Any, Protocol
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
-# ---- 1. The maskers ----
+# ---- 2. The recipe ----
+# Training goes in rounds. A round samples a *group* of completions for each of some prompts, and
+# rewards them. These are its *rollouts*. It then makes a few *updates*, or optimiser steps.
+
+
+def flag(group: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
+    """A setting with this default. The command makes a flag of it, and enforces its range."""
+    return field(default=default, metadata={"group": group, "help": help, "range": (least, most)})
+
+
+@dataclass
+class Recipe:
+    """How to train. The defaults are the paper's, and so are the letters g, mu, m, L and B."""
+
+    # The rounds.
+    rounds: int = flag("run", 1500, "batches of rollouts to learn from", least=1, most=1e7)
+    prompts: int = flag("method", 16, "prompts per round", least=1, most=10_000)
+    group_size: int = flag("method", 6, "g: completions per prompt", least=2, most=1000)
+    updates: int = flag("method", 4, "mu: optimiser steps per round", least=1, most=1000)
+    seed: int = flag("method", 0, "fixes the initial weights, prompts, rollouts and masks")
+
+    # The loss. With beta = 1, the EUBO heeds each masked copy as far as the model gets a token
+    # right in it. A larger beta heeds mostly the best copy: the ceiling is surer, but noisier.
+    # With omega = 1 bad completions get the EUBO alone, and with 0 the ELBO alone.
+    copies: int = flag("method", 2, "m: masked copies of each completion", least=1, most=1000)
+    beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6, most=10_000)
+    omega: float = flag("method", 0.5, "the EUBO's share of a bad completion's bound", most=1)
+    light_masking: float = flag("method", 0.15, "chance of a mask in earlier text", most=1)
+
+    # The optimiser.
+    lr: float = flag("method", 3e-6, "the learning rate", most=100)
+    lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
+    max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
+    warm_steps: int = flag("model", 0, "steps of imitation before RL, for a new model", most=1e7)
+
+    # The sampler, which writes a completion block by block, and each block in a few steps.
+    gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1, most=32_768)
+    block_length: int = flag("sampler", 32, "B: tokens per block", least=1, most=32_768)
+    denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2")
+    eval_steps: int = flag("sampler", 0, "the same in tests; 0 means as many as in rollouts")
+    temperature: float = flag("sampler", 0.9, "for rollouts; tests use 0", most=1000)
+    random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
+    cache: bool = flag("sampler", False, "much faster, approximate rollouts; tests never use it")
+
+    # Memory. These change the result only by rounding.
+    batch_tokens: int = flag("memory", 8192, "the most tokens in one backward pass")
+    rollout_tokens: int = flag("memory", 16384, "the most in one forward pass of the sampler")
+
+    def steps(self, is_test: bool) -> int:
+        """How many forward passes write one completion."""
+        in_rollouts = self.denoise_steps or self.gen_length // 2
+        in_tests = self.eval_steps or in_rollouts
+        return in_tests if is_test else in_rollouts
+
+
+# ---- 3. The maskers ----
 # Both bounds ask how well the model restores a masked copy of x. Which tokens should we mask?
 #
 # A masker makes m masked copies of one completion:
@@ -67,8 +130,8 @@ Masker = Callable[[Random, int, int, int, float], list[list[bool]]]
 
 def mask_some(rng: Random, length: int) -> list[bool]:
     """Draw how many tokens to mask, from one to all, and then which ones."""
-    count = rng.randint(1, length)
-    chosen = set(rng.sample(range(length), count))
+    how_many = rng.randint(1, length)
+    chosen = set(rng.sample(range(length), how_many))
     return [i in chosen for i in range(length)]
 
 
@@ -100,8 +163,7 @@ def block_masks(
     The imitation is loose. The holes fall at random, and earlier blocks get a few, as a
     regulariser. The bounds will score the later blocks too, since one forward pass predicts all.
 
-    With a single block, this is `random_masks`. The tiny Sudoku run has just one, because it learns
-    worse with two. examples/sorting.py has two, and LLaDA has eight.
+    LLaDA writes eight blocks. The tiny Sudoku run writes one, and then this is `random_masks`.
 
     Departure: we choose each block equally often. The authors' code favours the early ones.
     """
@@ -120,7 +182,7 @@ def block_masks(
     return copies
 
 
-# ---- 2. The bounds ----
+# ---- 4. The bounds ----
 # In a masked copy of a completion of n tokens:
 #
 #     M_i   is 1 if token i is masked, and else 0
@@ -143,8 +205,8 @@ def block_masks(
 def mean_where(values: Tensor, is_counted: Tensor) -> Tensor:
     """Average the counted values along the last axis. With none, give 0."""
     total = torch.where(is_counted, values, 0).sum(dim=-1)
-    count = is_counted.sum(dim=-1)
-    return total / count.clamp(min=1)
+    how_many = is_counted.sum(dim=-1)
+    return total / how_many.clamp(min=1)
 
 
 def elbo(logp: Tensor, is_masked: Tensor, is_valid: Tensor) -> Tensor:
@@ -161,7 +223,7 @@ def elbo(logp: Tensor, is_masked: Tensor, is_valid: Tensor) -> Tensor:
 
 
 def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tensor:
-    """The upper bound (Eq. 7), per token.
+    """The upper bound (Eq. 7), per token. With its constant it holds for beta >= 1 (Theorem 1).
 
         EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ]
 
@@ -170,8 +232,8 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     a copy counts in proportion to w p^beta, where in the ELBO's all count alike. So we push hardest
     in the contexts where the model is likeliest to write the token.
 
-    For beta >= 1, Theorem 1 says that log pi <= EUBO + a constant. We leave the constant out, since
-    it has no gradient. So the value that we return may lie below log pi.
+    If only one copy masks a token, its term is log p plus a constant, much as in the ELBO. So the
+    two bounds differ more with more copies.
     """
     m = len(logp)
     is_scored = is_masked & is_valid
@@ -193,7 +255,7 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     return mean_where(log_mean, has_estimate) / beta
 
 
-# ---- 3. The model ----
+# ---- 5. The loss ----
 # The bounds need logp. To get it we hide tokens, and ask the model what they were.
 
 
@@ -208,7 +270,7 @@ class Model(Protocol):
     context: int  # the most tokens that it can read
 
     def __call__(self, ids: Tensor, is_real: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
-        """Read rows of T tokens, and give logits over the V tokens of the vocabulary.
+        """Read rows of T tokens, and give logits over the vocabulary.
 
         ids and is_real are (rows, T). A row is a prompt and its completion, padded on the left,
         and is_real is False on that padding. V is large, so we never ask for all of the
@@ -219,26 +281,73 @@ class Model(Protocol):
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
 
+    def eval(self) -> Any: ...
+
+
+Problem = dict[str, Any]  # whatever a task needs to know, such as a question and its answer
+
 
 @dataclass
 class Completion:
-    """A completion to learn from."""
+    """One answer to one problem. A round fills it in: it is written, rewarded, and compared."""
 
     prompt: list[int]
     tokens: list[int]  # only the valid ones
-    advantage: float
-    index: int  # its place among all the completions that were sampled with it
+    advantage: float  # how much better it is than its group
+    index: int  # its place in the round: the first g belong to the first problem, and so on
+
+    # The loss needs none of the rest.
+    problem: Problem = field(default_factory=dict)
+    text: str = ""
+    reward: float = 0.0
+    is_correct: bool = False  # for the score, since a reward may also pay for good form
 
 
 @dataclass
 class Update:
     """One optimiser step. Its batch may not fit in memory, so a loss sees one part at a time."""
 
-    settings: "Settings"  # part 6 lists them all
-    round: int  # A round samples one batch and makes several updates on it. The warm start is 0
+    settings: Recipe
+    round: int  # from 1
     number: int  # which of the round's updates this is, from 0
     total_tokens: int  # the valid tokens of the whole batch
     total_completions: int  # for losses that average over completions instead
+
+
+def hide(tokens: list[int], is_masked: list[bool], mask_id: int) -> list[int]:
+    """Put the mask token in place of each masked one."""
+    return [mask_id if masked else token for token, masked in zip(tokens, is_masked)]
+
+
+def pad_right(rows: list[list], length: int, filler: int, device: torch.device) -> Tensor:
+    """Fill each row out to `length`. -> (rows, length)"""
+    return torch.tensor([row + [filler] * (length - len(row)) for row in rows], device=device)
+
+
+def lay_out(
+    model: Model, prompts: list[list[int]], completions: list[list[int]], L: int
+) -> tuple[Tensor, Tensor]:
+    """Make the model's input, ids and is_real, with all completions beginning in one column.
+
+        . . a b c   x y # #        . is padding, and # a mask
+        d e f g h   z # # #        each completion is filled out to L with masks
+
+    Both are (rows, T). is_real is False on the padding.
+    """
+    device = next(model.parameters()).device
+    width = max(len(prompt) for prompt in prompts)
+
+    rows = []
+    paddings = []
+    for prompt, completion in zip(prompts, completions):
+        padding = [model.eos_id] * (width - len(prompt))
+        rows.append(padding + prompt + completion)
+        paddings.append(len(padding))
+
+    ids = pad_right(rows, width + L, model.mask_id, device)
+    columns = torch.arange(width + L, device=device)
+    is_real = columns >= torch.tensor(paddings, device=device)[:, None]
+    return ids, is_real
 
 
 def masked_logp(
@@ -271,7 +380,7 @@ def masked_logp(
     #     is_real              1 1 1    1 1 1 1            1 1 1          the model reads these
     #     is_masked                     0 1 0 1            1 1 1
     #     is_valid                      1 1 1 1            0 0 0
-    ids, is_real = pad(model, prompts, masked_copies, L)  # (N * m, T)
+    ids, is_real = lay_out(model, prompts, masked_copies, L)  # (N * m, T)
     is_masked = pad_right(masks, L, filler=True, device=ids.device).view(-1, m, L)  # (N, m, L)
     truth = pad_right([c.tokens for c in batch], L, filler=-1, device=ids.device)  # (N, L)
     is_valid = truth != -1
@@ -293,13 +402,7 @@ def masked_logp(
     return logp.transpose(0, 1), is_masked.transpose(0, 1), is_valid
 
 
-def hide(tokens: list[int], is_masked: list[bool], mask_id: int) -> list[int]:
-    """Put the mask token in place of each masked one."""
-    return [mask_id if masked else token for token, masked in zip(tokens, is_masked)]
-
-
-# ---- 4. The loss ----
-# We sample a group of g completions x_j of one prompt, and want to raise
+# Now for what to do with the bounds. Over a group of g completions x_j, we want to raise
 #
 #     sum_j A_j log pi(x_j)                                                               (Eq. 4)
 #
@@ -331,6 +434,16 @@ def sandwich(
     return (lengths * advantages * bound).sum()
 
 
+def sandwich_loss(
+    logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
+) -> Tensor:
+    """The whole method in four lines, for a batch that fits in memory at once."""
+    lower = elbo(logp, is_masked, is_valid)
+    upper = eubo(logp, is_masked, is_valid, beta)
+    lengths = is_valid.sum(dim=-1)
+    return -sandwich(lower, upper, advantages, lengths, omega) / lengths.sum()
+
+
 # A loss returns its part of the update's loss, and statistics to log, each of shape (N,).
 LossValue = tuple[Tensor, dict[str, Tensor]]
 
@@ -338,7 +451,7 @@ LossValue = tuple[Tensor, dict[str, Tensor]]
 def spg_loss(
     model: Model, batch: list[Completion], update: Update, masker: Masker = block_masks
 ) -> LossValue:
-    """SPG's loss. It has no critic, importance ratio, clipping or KL term."""
+    """The same for one part of a batch. There is no critic, importance ratio or KL term."""
     s = update.settings
 
     # A completion with A = 0 gives no gradient, so we spare it the forward pass.
@@ -366,7 +479,7 @@ Loss = Callable[[Model, list[Completion], Update], LossValue]
 Advantage = Callable[[Tensor], Tensor]
 
 
-# ---- 5. The sampler ----
+# ---- 6. The sampler ----
 # It writes blocks of B tokens, from left to right. Within a block, each step guesses every masked
 # token, keeps the few guesses that the model is surest of, and leaves the rest masked:
 #
@@ -375,6 +488,92 @@ Advantage = Callable[[Tensor], Tensor]
 #     step 2    a b c d   # # # #
 #     step 3    a b c d   # f g #
 #     step 4    a b c d   e f g h
+#
+# All of its randomness comes from uniform numbers between 0 and 1, which each row draws beforehand
+# from a seed of its own. So a completion does not depend on which others share its batch.
+
+
+def draw(
+    logits: Tensor, temperature: float, uniforms: Tensor, mask_id: int
+) -> tuple[Tensor, Tensor]:
+    """Guess a token at each of k positions. logits (N, k, V), uniforms (N, k) -> two of (N, k).
+
+    Returns the tokens, and the model's confidence: their log-probability, without the temperature.
+    """
+    logp = logits.float().log_softmax(dim=-1)
+    logp[..., mask_id] = -math.inf  # A mask is no answer.
+
+    if temperature == 0:
+        tokens = logp.argmax(dim=-1)
+    else:
+        # Lay the probabilities end to end, and see whose stretch the uniform number falls in:
+        #
+        #     |--- token 0 ---|- 1 -|------ 2 ------|
+        #     0                  ^                  1
+        probabilities = (logp / temperature).softmax(dim=-1)
+        ends = probabilities.cumsum(dim=-1, dtype=torch.float64)
+        total = ends[..., -1:]  # 1, but for rounding
+        tokens = torch.searchsorted(ends, uniforms[..., None] * total, right=True).squeeze(-1)
+
+        # NaN falls off the end. Keep it in the vocabulary, so that we live to report it.
+        tokens = tokens.clamp(max=logp.shape[-1] - 1)
+
+    confidence = logp.gather(-1, tokens[..., None]).squeeze(-1)
+    return tokens, confidence
+
+
+def write_block(
+    model: Any,
+    ids: Tensor,
+    is_real: Tensor,
+    block: slice,
+    uniforms: Tensor,
+    temperature: float,
+    cache: bool,
+    random_order: bool,
+) -> Tensor:
+    """Reveal the columns `block` of each row. ids (N, T), uniforms (N, steps, B, 2) -> (N, T)."""
+    N, steps, B, _ = uniforms.shape
+
+    # With a cache, the model reuses its work on the text outside the block. Part 8 shows how.
+    predict = model.with_cache(block) if cache else model
+
+    # Each row has k places of the block left to fill. At first k = B, and then it shrinks.
+    rows = torch.arange(N, device=ids.device)[:, None]  # (N, 1)
+    unfilled = torch.arange(B, device=ids.device).repeat(N, 1)  # (N, k)
+
+    for step in range(steps):
+        # Predict. `rows` broadcasts against `unfilled`, so each row is asked about its own places.
+        logits = predict(ids, is_real, (rows, block.start + unfilled))  # (N, k, V)
+
+        # Draw a guess for each place.
+        for_token, for_order = uniforms[rows, step, unfilled].unbind(dim=-1)  # (N, k) each
+        guesses, confidence = draw(logits, temperature, for_token, model.mask_id)
+
+        # Sort each row's guesses, surest first. Random order is there for comparison.
+        priority = for_order if random_order else confidence
+        order = priority.argsort(dim=-1, descending=True, stable=True)
+        unfilled = unfilled[rows, order]
+        guesses = guesses[rows, order]
+
+        # Keep this step's share. The others are thrown away, to be guessed with more context.
+        share = math.ceil(unfilled.shape[1] / (steps - step))
+        kept = unfilled[:, :share]
+        ids[rows, block.start + kept] = guesses[:, :share]
+        unfilled = unfilled[:, share:]
+
+    # Damaged weights give NaN at every step, so one look is enough.
+    if confidence.isnan().any():
+        raise ValueError("the model's logits are not finite: damaged weights, or too high an --lr")
+    return ids
+
+
+def steps_per_block(gen_length: int, denoise_steps: int, block_length: int) -> int:
+    """An equal share of the steps, but at least one, and at most one for each token."""
+    blocks, left_over = divmod(gen_length, block_length)
+    if left_over:
+        raise ValueError(f"gen_length {gen_length} is no multiple of block_length {block_length}")
+    return min(max(denoise_steps // blocks, 1), block_length)
 
 
 @torch.no_grad()
@@ -389,209 +588,48 @@ def generate(
     random_order: bool = False,
     seeds: list[int] | None = None,
 ) -> Tensor:
-    """Write a completion of L = gen_length tokens for each of N prompts. -> (N, L)
-
-    The blocks share the `denoise_steps` equally. `seeds` has one seed for each prompt.
-
-    With `cache`, the attention keys and values outside a block are computed at its first step only,
-    and then reused although they go stale. That is much faster, but an approximation.
-    """
-    steps = steps_per_block(gen_length, denoise_steps, block_length)  # from 1 to B
+    """Write a completion of L = gen_length tokens for each of N prompts. -> (N, L)"""
+    L = gen_length
+    steps = steps_per_block(L, denoise_steps, block_length)
 
     # Each row starts as its prompt, followed by L masks.
-    nothing_yet: list[list[int]] = [[] for _ in prompts]
-    ids, is_real = pad(model, prompts, nothing_yet, gen_length)  # (N, T)
-    T = ids.shape[1]
-    first = T - gen_length  # the column in which the completions begin
+    ids, is_real = lay_out(model, prompts, [[] for _ in prompts], L)  # (N, T)
+    prompt_width = ids.shape[1] - L
 
-    # Each row draws all its random numbers now, from its own seed, so that its completion does not
-    # depend on the rest of the batch. Each step and column gets two numbers between 0 and 1: one
-    # to draw the token with, and one for `random_order`.
-    dice = roll_dice(len(prompts), steps, range(first, T), seeds, ids.device)  # (N, steps, T, 2)
+    # Each step and token gets two uniform numbers: one for the guess, and one for `random_order`.
+    uniforms = torch.empty(len(prompts), steps, L, 2)
+    for row in range(len(prompts)):
+        generator = torch.Generator().manual_seed(seeds[row]) if seeds else None
+        uniforms[row] = torch.rand(steps, L, 2, generator=generator)
+    uniforms = uniforms.to(ids.device)
 
-    for start in range(first, T, block_length):
+    for start in range(0, L, block_length):
+        end = start + block_length
+
         # Nothing after an EOS counts, so only the rows without one go on.
-        has_eos = (ids[:, first:] == model.eos_id).any(dim=-1)
-        if has_eos.all():
+        is_open = (ids[:, prompt_width:] != model.eos_id).all(dim=-1)
+        if not is_open.any():
             break
-        is_open = ~has_eos
 
-        block = slice(start, start + block_length)
-        ids[is_open] = fill_block(
-            model=with_block_cache(model, block) if cache else model,
+        ids[is_open] = write_block(
+            model=model,
             ids=ids[is_open],
             is_real=is_real[is_open],
-            block=block,
-            counts=reveal_counts(block_length, steps),
-            dice=dice[is_open],
+            block=slice(prompt_width + start, prompt_width + end),
+            uniforms=uniforms[is_open, :, start:end],
             temperature=temperature,
+            cache=cache,
             random_order=random_order,
         )
 
     # A row that ended early still has masks in its later blocks. Those become EOS.
-    completions = ids[:, first:]
+    completions = ids[:, prompt_width:]
     return completions.masked_fill(completions == model.mask_id, model.eos_id)
 
 
-def reveal_counts(block_length: int, steps: int) -> list[int]:
-    """How many tokens each step of a block reveals. For 8 tokens in 3 steps: [3, 3, 2]."""
-    each, left_over = divmod(block_length, steps)
-    return [each + 1 if step < left_over else each for step in range(steps)]
-
-
-def fill_block(
-    model: Model,
-    ids: Tensor,
-    is_real: Tensor,
-    block: slice,
-    counts: list[int],
-    dice: Tensor,
-    temperature: float,
-    random_order: bool,
-) -> Tensor:
-    """Reveal one block of each row, `counts[step]` tokens at a time. ids (N, T) -> (N, T)."""
-    # Each row has k columns left to fill. At first they are the whole block, and then k shrinks.
-    rows = torch.arange(len(ids), device=ids.device)[:, None]  # (N, 1)
-    columns = torch.arange(block.start, block.stop, device=ids.device)
-    unfilled = columns.repeat(len(ids), 1)  # (N, k)
-
-    for step, count in enumerate(counts):
-        # Predict. `rows` broadcasts against `unfilled`, so row i gets its columns unfilled[i].
-        logits = model(ids, is_real, (rows, unfilled))  # (N, k, V)
-
-        # Draw a guess for each.
-        for_token, for_order = dice[rows, step, unfilled].unbind(dim=-1)  # (N, k) each
-        guesses, confidence = draw(logits, temperature, for_token, model.mask_id)
-
-        # Sort each row's guesses, surest first. Random order is there for comparison.
-        priority = for_order if random_order else confidence
-        order = priority.argsort(dim=-1, descending=True, stable=True)
-        unfilled = unfilled[rows, order]
-        guesses = guesses[rows, order]
-
-        # Keep the first few. The others are thrown away, to be guessed again with more context.
-        kept = unfilled[:, :count]
-        ids[rows, kept] = guesses[:, :count]
-        unfilled = unfilled[:, count:]
-
-    # Damaged weights give NaN at every step, so one look is enough.
-    if confidence.isnan().any():
-        raise input_error("the model's logits are not finite: damaged weights, or too high an --lr")
-    return ids
-
-
-def draw(
-    logits: Tensor, temperature: float, uniform: Tensor, mask_id: int
-) -> tuple[Tensor, Tensor]:
-    """Draw a token at each position. logits (N, k, V), uniform (N, k) -> tokens, confidence (N, k).
-
-    A token's confidence is its log-probability, without the temperature.
-    """
-    # Draw in float32: with bf16's rounding, rare tokens would come up too seldom.
-    logp = logits.float().log_softmax(dim=-1)
-    logp[..., mask_id] = -math.inf  # A mask is no answer.
-
-    if temperature == 0:
-        tokens = logp.argmax(dim=-1)
-    else:
-        probabilities = (logp / temperature).softmax(dim=-1)
-        tokens = pick(probabilities, uniform)
-
-    confidence = logp.gather(-1, tokens[..., None]).squeeze(-1)
-    return tokens, confidence
-
-
-def pick(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """Do as torch.multinomial does, but with given random numbers. (N, k, V), (N, k) -> (N, k)
-
-    Lay the probabilities end to end, and see whose stretch the number falls in:
-
-        |--- token 0 ---|- 1 -|------ 2 ------|
-        0                  ^                  1
-    """
-    ends = probabilities.cumsum(dim=-1, dtype=torch.float64)
-    total = ends[..., -1:]  # 1, but for rounding
-    tokens = torch.searchsorted(ends, uniform[..., None] * total, right=True)
-
-    # NaN falls off the end. Keep it in the vocabulary, so that the sampler lives to report it.
-    last_token = probabilities.shape[-1] - 1
-    return tokens.squeeze(-1).clamp(max=last_token)
-
-
-# ---- 6. Algorithm 1 ----
-# First come its settings, and what it asks of a task. The algorithm itself is `Trainer`.
-
-
-def flag(group: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
-    """A setting with this default. The command makes a flag of it, and enforces its range."""
-    return field(default=default, metadata={"group": group, "help": help, "range": (least, most)})
-
-
-@dataclass
-class Settings:
-    """The defaults are the paper's. Read "The method" and "The sampler", and skip the rest."""
-
-    # What the command trains.
-    # Departure: our LLaDA is in bf16, not 4 bits, and its LoRA adapter has no dropout.
-    model: str = flag("model", "", "Hub id or folder; LLaDA-8B-Instruct with a GPU, else tiny")
-    tiny: bool = flag("model", False, "train a tiny model from scratch, on the CPU")
-    warm_steps: int = flag("model", 0, "steps of the tiny model's warm start", most=1e7)
-    adapter: str = flag("model", "", "folder of LoRA weights to start from, in PEFT's format")
-    lora_rank: int = flag("model", 128, "rank of a new adapter", least=1, most=4096)
-    lora_alpha: int = flag("model", 64, "a new adapter is scaled by alpha / rank", least=1)
-
-    # The method.
-    prompts: int = flag("method", 16, "prompts per round, over all ranks", least=1, most=10_000)
-    group_size: int = flag("method", 6, "g: completions per prompt", least=2, most=1000)
-    updates: int = flag("method", 4, "mu: optimiser steps per round", least=1, most=1000)
-    copies: int = flag("method", 2, "m: masked copies of each completion", least=1, most=1000)
-    beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6, most=10_000)
-    omega: float = flag("method", 0.5, "the EUBO's share of a bad completion's bound", most=1)
-    light_masking: float = flag("method", 0.15, "chance of a mask in earlier text", most=1)
-    lr: float = flag("method", 3e-6, "the learning rate", most=100)
-    lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
-    max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
-    seed: int = flag("method", 0, "fixes the initial weights, prompts, rollouts and masks")
-
-    # The sampler.
-    gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1, most=32_768)
-    block_length: int = flag("sampler", 32, "B: tokens per block", least=1, most=32_768)
-    denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2")
-    eval_steps: int = flag("sampler", 0, "the same in evaluation; 0 means --denoise-steps")
-    temperature: float = flag("sampler", 0.9, "for rollouts; evaluation uses 0", most=1000)
-    random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
-    cache: bool = flag("sampler", False, "much faster, approximate rollouts; not for evaluation")
-
-    # Memory. These change the result only by rounding. It takes the command to measure what fits.
-    batch_tokens: int = flag("memory", 8192, "per backward pass; on a GPU, 0: as many as fit")
-    rollout_tokens: int = flag("memory", 16384, "the same, per forward pass of the sampler")
-    keep_activations: bool = flag("memory", False, "never recompute them: faster, but larger")
-
-    # The run. All but its number of rounds is the command's business.
-    rounds: int = flag("run", 1500, "batches of rollouts to learn from", least=1, most=1e7)
-    train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the training set")
-    eval_data: str = flag("run", "", "the same for the test set, or `paper` for the paper's own")
-    eval_only: bool = flag("run", False, "test without training")
-    eval_every: int = flag("run", 100, "rounds between validations; 0 means only after the last")
-    save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
-    out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
-    resume: bool = flag("run", False, "go on from the checkpoint in --out, with its settings")
-
-    _: KW_ONLY  # More for the command. In Python, these can be given only by name.
-    recompute: bool = flag("memory", False, "always recompute activations, even where they fit")
-    check: bool = flag("run", False, "do not train, but try the run's memory, time and rewards")
-    eval_limit: int = flag("run", 0, "test and validate on only this many problems; 0 means all")
-    from_run: str = flag("model", "", "start from the best weights of the run in this folder")
-    last: bool = flag("model", False, "with --from-run, take its last weights instead")
-    ask: str = flag("run", "", "do not train, but answer this one problem, step by step")
-    log_completions: int = flag("run", 10, "rounds between files of rollouts; 0 means never")
-    muon: bool = flag("method", False, "optimise the blocks' matrices with Muon, not AdamW")
-    teacher: str = flag("model", "", "whom tiny Sudoku's warm start imitates: one-clue or habit")
-    first: bool = flag("model", False, "with --from-run, go back to where that tiny run began RL")
-    keep_template: bool = flag("model", False, "use the chat template of a tuned base model")
-
-
-Problem = dict[str, Any]  # whatever a task needs to know, such as a question and its answer
+# ---- 7. Algorithm 1 ----
+# The algorithm is `Trainer`. Before it come the few things that it leans on: a task, the way from
+# text to tokens and back, batches that fit in memory, several GPUs, and the optimiser.
 
 
 class TaskLike(Protocol):
@@ -605,371 +643,383 @@ class TaskLike(Protocol):
 
 
 class Tokenizer(Protocol):
-    """Any transformers tokenizer will do. If it has a `chat_template`, we apply that to prompts."""
+    """Any transformers tokenizer will do."""
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
     def decode(self, ids: list[int]) -> str: ...
 
 
-@dataclass
-class Rollout:
-    """A completion's way through a round: it is sampled, then graded, then compared."""
+def encode_prompt(tokenizer: Any, text: str) -> list[int]:
+    """Tokenise a message as the user's turn of a chat, if the model has a template for one."""
+    # A question may spell a special token, such as the mask. To keep that as mere text, we cut
+    # the spelling in two, and tokenise the pieces apart.
+    cut = "\uffff"  # Unicode sets this character aside for a program's own use.
+    for token in getattr(tokenizer, "added_tokens_decoder", {}).values():
+        if token.special:
+            text = text.replace(token.content, token.content[0] + cut + token.content[1:])
 
-    problem: Problem
-    index: int  # its place in the round: the first g belong to the first problem, and so on
-    prompt: list[int]
-    tokens: list[int] = field(default_factory=list)
-    text: str = ""
-    reward: float = 0.0
-    is_correct: bool = False  # only for the log: a reward may also pay for good form
-    advantage: float = 0.0
+    if getattr(tokenizer, "chat_template", None):
+        chat = [{"role": "user", "content": text}]
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
+    ids = []
+    for piece in text.split(cut):
+        ids += tokenizer.encode(piece, add_special_tokens=False)
+    return ids
+
+
+def valid_tokens(tokens: list[int], eos_id: int) -> list[int]:
+    """The tokens through the first EOS. A diffusion model also fills the positions after it."""
+    if eos_id not in tokens:
+        return tokens
+    return tokens[: tokens.index(eos_id) + 1]
+
+
+def decode_completion(tokenizer: Tokenizer, tokens: list[int], eos_id: int) -> str:
+    """The text that a completion's valid tokens spell, up to LLaDA's EOS or its end of turn."""
+    text = tokenizer.decode([token for token in tokens if token != eos_id])
+    return re.split(r"<\|endoftext\|>|<\|eot_id\|>", text)[0]
+
+
+def cut_to_fit(batch: list[Completion], L: int, most_tokens: int) -> list[list[Completion]]:
+    """Cut a batch into parts of at most so many tokens, but of at least one completion."""
+    # Prompts of like length go together, which saves padding.
+    waiting = sorted(batch, key=lambda completion: -len(completion.prompt))
+
+    parts = []
+    while waiting:
+        width = len(waiting[0].prompt) + L
+        size = max(most_tokens // width, 1)
+        parts.append(waiting[:size])
+        waiting = waiting[size:]
+    return parts
+
+
+# With several GPUs, torchrun starts one process on each, called a *rank*. Every rank holds the
+# whole model, and works on its share of the problems. Alone, RANK is 0 and RANKS is 1.
+RANK = int(os.getenv("RANK", "0"))
+RANKS = int(os.getenv("WORLD_SIZE", "1"))
+
+
+def gather(items: list) -> list:
+    """Join all ranks' lists, and give each rank the result."""
+    if RANKS == 1:
+        return list(items)
+    parts: list[list] = [[] for _ in range(RANKS)]
+    dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
+
+
+progress = partial(tqdm, disable=RANK > 0, mininterval=1)  # Only the first rank shows bars.
 
 Figures = list[tuple[str, list[float]]]  # statistics for the log: names, with their values
+
+
+def mean_figure(figures: Figures, wanted: str) -> float | None:
+    """The mean of a statistic. None if it has no finite one, since the log's JSON has no NaN."""
+    values = [value for name, some in figures if name == wanted for value in some]
+    if values and math.isfinite(sum(values)):
+        return fmean(values)
+    return None
+
+
+def round_metrics(batch: list[Completion], figures: Figures, g: int) -> dict[str, Any]:
+    """Sum up a round for the log."""
+    rewards = [completion.reward for completion in batch]
+    metrics: dict[str, Any] = {"reward": fmean(rewards)}
+    for name in ["grad_norm", "elbo", "eubo", *dict(figures)]:
+        metrics[name] = mean_figure(figures, name)
+    metrics["completion_length"] = fmean(len(completion.tokens) for completion in batch)
+    metrics["correct"] = fmean(completion.is_correct for completion in batch)
+
+    # A group whose rewards are all equal has no *signal*: its advantages are 0.
+    groups = [rewards[start : start + g] for start in range(0, len(rewards), g)]
+    metrics["no_signal"] = fmean(len(set(group)) == 1 for group in groups)
+
+    norms = [values[0] for name, values in figures if name == "grad_norm"]
+    metrics["skipped_updates"] = sum(math.isnan(norm) for norm in norms)
+    return metrics
+
+
+def adamw(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+    """The paper's optimiser. Each update sets its rate."""
+    return torch.optim.AdamW(weights.values(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
+
+
+def endless(problems: list[Problem], seed: int) -> Iterator[Problem]:
+    """Walk through the problems for ever, in a new order each time."""
+    if not problems:
+        raise ValueError("there are no problems to train on")
+    for epoch in count():
+        yield from Random(f"epoch {seed} {epoch}").sample(problems, len(problems))
 
 
 @dataclass
 class Trainer:
     """Algorithm 1. It trains the model's weights in place.
 
-        for each round:                                              learn
-            draw some prompts
-            sample g completions of each                             run_round
+        for each round:                                              rounds
+            draw some problems
+            sample g completions of each                             roll_out
             reward them, and compute their advantages
-            mu times (4 in the paper), on that same batch:
+            mu times, on that same batch:                            run_round
                 mask m fresh copies of each completion               update
                 take one optimiser step on the sandwiched loss
 
-    With several GPUs each runs one process, a *rank*, which samples its share of the prompts.
-    Alone there is one rank, and the helpers that share out or add up over ranks change nothing.
+    Every random draw is seeded by its place in the run, so a run can go on from any round.
     """
 
     task: TaskLike
     model: Model
     tokenizer: Tokenizer
-    settings: Settings
+    settings: Recipe
     loss: Loss = spg_loss
     advantage: Advantage = group_advantages
+    make_optimizer: Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer] = adamw
 
     def __post_init__(self) -> None:
-        self.settings = with_zeros_filled(self.settings)
-        check_model(self.model, self.settings)
+        if self.settings.cache and not hasattr(self.model, "with_cache"):
+            raise ValueError("--cache needs a model that has `with_cache`, as spg.Network does")
+        self.model.eval()  # Dropout would add noise to the bounds, and to every test.
 
-        # Frozen weights do not train. LLaDA's all are, but for a small LoRA adapter.
+        # Frozen weights do not train. LLaDA's all are, but for a small adapter.
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        copy_from_first_rank(self.weights.values())
-        self.optimizer = make_optimizer(self.weights, self.settings.muon)
+        for name, weight in self.weights.items():
+            if weight.element_size() < 4:  # Most steps would be lost in its rounding.
+                raise ValueError(f"{name} trains, so it must be float32, and not {weight.dtype}")
+            if RANKS > 1:
+                dist.broadcast(weight.data, src=0)  # All ranks start alike.
 
-        # The latest round's rollouts, and the figures of its updates, which the command shows.
-        self.rollouts: list[Rollout] = []
-        self.figures: list[Figures] = []
+        self.optimizer = self.make_optimizer(self.weights)
+        self.rollouts: list[Completion] = []  # the latest round's, from all ranks
 
-    def learn(
-        self, problems: list[Problem], validation: list[Problem] | None = None, run: Any = None
-    ) -> list[dict[str, Any]]:
-        """The loop over rounds. Returns the metrics of each.
+    def begin(self, problem: Problem, index: int) -> Completion:
+        """A completion that has only its prompt so far."""
+        prompt = encode_prompt(self.tokenizer, self.task.prompt(problem))
+        return Completion(prompt, tokens=[], advantage=0.0, index=index, problem=problem)
 
-        Only the command gives the last two arguments. Its `run` may have rounds behind it already.
-        It logs each new one, and now and then tests the model on `validation` and saves it.
-        """
+    def fits(self, completion: Completion) -> bool:
+        """Whether its prompt leaves the model room to write it."""
+        return len(completion.prompt) + self.settings.gen_length <= self.model.context
+
+    def write(self, batch: list[Completion], seeds: list[int], is_test: bool) -> None:
+        """Fill in the completions' tokens and text. A test takes the likeliest tokens."""
         s = self.settings
-        if validation and not run:
-            raise input_error("only a run validates: call `evaluate` after `learn` instead")
+        written = generate(
+            self.model,
+            prompts=[completion.prompt for completion in batch],
+            gen_length=s.gen_length,
+            denoise_steps=s.steps(is_test),
+            block_length=s.block_length,
+            temperature=0 if is_test else s.temperature,
+            cache=False if is_test else s.cache,
+            random_order=s.random_order,
+            seeds=seeds,
+        )
+        eos_id = self.model.eos_id
+        for completion, tokens in zip(batch, written.tolist()):
+            completion.tokens = valid_tokens(tokens, eos_id)
+            completion.text = decode_completion(self.tokenizer, completion.tokens, eos_id)
 
-        history = []
-        for round in rounds_to_do(self, run):
-            drawn = draw_problems(problems, s.prompts, s.seed, round)
-            metrics = self.run_round(drawn, round)
-            history.append(metrics)
-            if run:
-                run.end_round(self, metrics, validation)
-
-        # Departure: a run ends on the weights that did best on validation, and not on the test set.
-        if run:
-            run.return_to_best(self)
-        return history
-
-    def run_round(self, problems: list[Problem], round: int) -> dict[str, Any]:
-        """Sample one batch and learn from it. Returns the round's metrics."""
+    def roll_out(self, problems: list[Problem], round: int) -> list[Completion]:
+        """Sample, reward and compare a group for each problem in this rank's share."""
         s = self.settings
-        began = time.perf_counter()
+        g = s.group_size
 
-        # 1. Sample g completions of each prompt.
-        rollouts = self.roll_out(problems, round)
+        # Ask each problem g times.
+        batch = []
+        for number in range(RANK, len(problems), RANKS):
+            asked = self.begin(problems[number], index=number * g)
+            if not self.fits(asked):
+                raise ValueError(f"this prompt is too long for the model: {asked.problem!r:.200}")
+            batch += [replace(asked, index=number * g + j) for j in range(g)]
 
-        # 2. Reward them, and compare each with its group.
-        for rollout in rollouts:
-            rollout.reward, rollout.is_correct = self.task.grade(rollout.problem, rollout.text)
-        rewards = torch.tensor([float(rollout.reward) for rollout in rollouts])
-        advantages = self.advantage(rewards.view(-1, s.group_size))  # (prompts, g)
-        for rollout, advantage in zip(rollouts, advantages.flatten().tolist()):
-            rollout.advantage = advantage
-        batch = [Completion(r.prompt, r.tokens, r.advantage, r.index) for r in rollouts]
+        # Sample. Each completion has its own seed, which is why the g differ.
+        for part in cut_to_fit(batch, s.gen_length, s.rollout_tokens):
+            seeds = [zlib.crc32(f"rollout {s.seed} {round} {c.index}".encode()) for c in part]
+            self.write(part, seeds, is_test=False)
 
-        # 3. Make mu updates on that one batch. All but the first are a little off-policy, since
-        # the weights have moved since it was sampled. SPG does not correct for that.
-        lr = learning_rate(s, round)
-        figures = [self.update(batch, round, number, lr) for number in range(s.updates)]
+        # Reward.
+        for c in batch:
+            c.reward, c.is_correct = self.task.grade(c.problem, c.text)
 
-        self.rollouts = rollouts
-        self.figures = figures
-        return round_metrics(round, rollouts, figures, s.group_size, began)
+        # Compare each completion with its group.
+        rewards = torch.tensor([float(c.reward) for c in batch]).view(-1, g)
+        advantages = self.advantage(rewards)  # (problems, g)
+        if not advantages.isfinite().all():
+            raise ValueError(f"an advantage is not finite, given the rewards {rewards.tolist()}")
+        for completion, advantage in zip(batch, advantages.flatten().tolist(), strict=True):
+            completion.advantage = advantage
+        return batch
 
     def update(self, batch: list[Completion], round: int, number: int, lr: float) -> Figures:
         """Take one optimiser step. Returns statistics for the log."""
         s = self.settings
         weights = list(self.weights.values())
-        total_tokens = sum_over_ranks(sum(len(completion.tokens) for completion in batch))
-        total_completions = sum_over_ranks(len(batch))
-        this_update = Update(s, round, number, total_tokens, total_completions)
+        lengths = gather([len(completion.tokens) for completion in batch])
+        this_update = Update(s, round, number, sum(lengths), len(lengths))
 
         # Add up the gradient over parts of the batch that fit in memory, and then over the ranks.
         for weight in weights:
             weight.grad = torch.zeros_like(weight)
         losses = []
         figures = []
-        for part in cut_to_fit(batch, s):
+        for part in cut_to_fit(batch, s.gen_length, s.batch_tokens // s.copies):
             loss, statistics = self.loss(self.model, part, this_update)
             if loss.requires_grad:  # It does not, if all of the part's advantages are 0.
                 loss.backward()
             losses.append(loss.item())
             figures += [(name, values.tolist()) for name, values in statistics.items()]
-        sum_gradients_over_ranks(weights)
-        total_loss = sum_over_ranks(sum(losses))
+        if RANKS > 1:
+            for weight in weights:
+                dist.all_reduce(weight.grad)
 
         # Skip the step after an overflow. Skip it too when there is no gradient, or momentum
         # and weight decay would move the weights although nothing was learnt.
+        total_loss = sum(gather(losses))
         norm = nn.utils.clip_grad_norm_(weights, s.max_grad_norm).item()
         is_finite = math.isfinite(total_loss) and math.isfinite(norm)
         if is_finite and norm > 0:
-            self.optimizer.param_groups[0]["lr"] = lr
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
             self.optimizer.step()
 
         logged_norm = norm if is_finite else math.nan
         return [("grad_norm", [logged_norm]), *gather(figures)]
 
-    def roll_out(self, problems: list[Problem], round: int) -> list[Rollout]:
-        """Sample g completions of each problem in this rank's share. Groups stay together."""
+    def run_round(self, problems: list[Problem], round: int) -> dict[str, Any]:
+        """Sample one batch and learn from it. Returns the round's metrics."""
         s = self.settings
-        g = s.group_size
+        began = time.perf_counter()
+        batch = self.roll_out(problems, round)
 
-        # Ask for each prompt g times.
-        rollouts = []
-        for number in my_share(len(problems)):
-            problem = problems[number]
-            prompt = self.encode(self.task.prompt(problem))
-            for j in range(g):
-                rollouts.append(Rollout(problem, number * g + j, prompt))
+        # The paper's rate is constant. The tiny model's falls.
+        halvings = (round - 1) / s.lr_half_life if s.lr_half_life else 0
+        lr = s.lr * 0.5**halvings
 
-        # Each completion has its own seed, which is why the g differ.
-        prompts = [rollout.prompt for rollout in rollouts]
-        seeds = [as_seed(f"rollout {s.seed} {round} {rollout.index}") for rollout in rollouts]
-        for i, tokens, text in self.complete(prompts, seeds, greedy=False):
-            rollouts[i].tokens = tokens
-            rollouts[i].text = text
-        return rollouts
+        # Make mu updates on that one batch. All but the first are a little off-policy, since the
+        # weights have moved since it was sampled. SPG does not correct for that.
+        figures = []
+        for number in range(s.updates):
+            figures += self.update(batch, round, number, lr)
 
-    def complete(
-        self, prompts: list[list[int]], seeds: list[int], greedy: bool
-    ) -> Iterator[tuple[int, list[int], str]]:
-        """Run the sampler on as many prompts at a time as fit in memory.
+        self.rollouts = sorted(gather(batch), key=lambda completion: completion.index)
+        metrics = round_metrics(self.rollouts, figures, s.group_size)
+        return {"round": round, **metrics, "seconds": time.perf_counter() - began}
 
-        Yields each prompt's place in the list, its completion's valid tokens, and their text.
-        Evaluation is `greedy`: it takes the likeliest tokens, and does without the cache.
-        """
+    def rounds(self, problems: list[Problem], done: int = 0) -> Iterator[dict[str, Any]]:
+        """The training loop, from after round `done`. It yields the metrics of each round."""
         s = self.settings
-        lengths = [len(prompt) + s.gen_length for prompt in prompts]
+        upcoming = islice(endless(problems, s.seed), done * s.prompts, None)
 
-        for places in micro_batches(lengths, s.rollout_tokens):
-            completions = generate(
-                self.model,
-                prompts=[prompts[i] for i in places],
-                gen_length=s.gen_length,
-                denoise_steps=s.eval_steps if greedy else s.denoise_steps,
-                block_length=s.block_length,
-                temperature=0 if greedy else s.temperature,
-                cache=False if greedy else s.cache,
-                random_order=s.random_order,
-                seeds=[seeds[i] for i in places],
-            )
-            for i, completion in zip(places, completions.tolist()):
-                tokens = valid_tokens(completion, self.model.eos_id)
-                yield i, tokens, decode_completion(self.tokenizer, tokens, self.model.eos_id)
+        bar = progress(range(done + 1, s.rounds + 1), desc="SPG", initial=done, total=s.rounds)
+        for round in bar:
+            drawn = list(islice(upcoming, s.prompts))
+            metrics = self.run_round(drawn, round)
+            bar.set_postfix(reward=metrics["reward"], refresh=False)
+            yield metrics
 
-    def evaluate(
-        self, problems: list[Problem], label: str
-    ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """Answer each problem once, greedily. Returns the score and the answers."""
-        return answer_and_score(self, problems, label)
+    def learn(self, problems: list[Problem]) -> list[dict[str, Any]]:
+        """Run all the rounds, and return their metrics."""
+        return list(self.rounds(problems))
 
-    def encode(self, text: str) -> list[int]:
-        """A prompt's tokens, in the model's chat format."""
-        return encode_prompt(self.tokenizer, text)
+    def evaluate(self, problems: list[Problem], label: str) -> tuple[dict, list[dict]]:
+        """Answer each problem once. Returns the score and the answers."""
+        s = self.settings
+        mine = [self.begin(problems[i], index=i) for i in range(RANK, len(problems), RANKS)]
 
-    def fits(self, problem: Problem) -> bool:
-        """Whether the model can read this problem's prompt together with a completion."""
-        prompt = self.encode(self.task.prompt(problem))
-        return len(prompt) + self.settings.gen_length <= self.model.context
+        # A completion that does not fit stays empty, and counts as wrong.
+        fitting = [completion for completion in mine if self.fits(completion)]
+        parts = cut_to_fit(fitting, s.gen_length, s.rollout_tokens)
+        for part in progress(parts, desc=label, leave=False, delay=5):
+            self.write(part, seeds=[c.index for c in part], is_test=True)
+            for c in part:
+                c.reward, c.is_correct = self.task.grade(c.problem, c.text)
+        batch = sorted(gather(mine), key=lambda completion: completion.index)
 
+        verdicts = [c.is_correct for c in batch]
+        score: dict[str, Any] = {"accuracy": fmean(verdicts), "n": len(batch)}
+        if hasattr(self.task, "score"):  # The command's tasks add an interval, and other figures.
+            score |= self.task.score(problems, [c.text for c in batch], verdicts)
+        score["reward"] = fmean(c.reward for c in batch)
+        score["too_long"] = sum(not self.fits(c) for c in batch)
 
-def make_optimizer(weights: dict[str, nn.Parameter], muon: bool) -> torch.optim.Optimizer:
-    """The paper's AdamW, unless the tiny model asks for Muon. Each update sets the rate."""
-    if muon:
-        return make_muon(weights)
-    return torch.optim.AdamW(weights.values(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
-
-
-def learning_rate(settings: Settings, round: int) -> float:
-    """The paper's rate is constant. The tiny model's halves every `lr_half_life` rounds."""
-    if not settings.lr_half_life:
-        return settings.lr
-    halvings = (round - 1) / settings.lr_half_life
-    return settings.lr * 0.5**halvings
+        answers = []
+        for c in batch:
+            answer = {"problem": c.problem, "completion": c.text}
+            answers.append(answer | {"correct": c.is_correct, "reward": c.reward})
+        return score, answers
 
 
 def warm_start(
     trainer: Trainer,
     problems: list[Problem],
-    teacher: Callable[[Problem, Random], str] | None = None,
+    teacher: Callable[[Problem, Random], str],
     peak_lr: float = 1.5e-3,
 ) -> None:
     """Stand in for pretraining: imitate the answers that `teacher(problem, rng)` demonstrates.
 
     A new model needs this, because one that writes noise earns no reward to learn from. It needs no
     new loss. Pretraining raises the ELBO under random masks, which is our own loss with every
-    advantage at 1. It takes `settings.warm_steps` steps. Only the command's tasks bring a teacher.
+    advantage at 1.
     """
     s = trainer.settings
-    task: Any = trainer.task
-    if teacher is None and not hasattr(task, "teacher"):
-        raise input_error("warm_start needs a `teacher`, since this task brings none")
-    teacher = teacher or task.teacher(s.teacher, problems)
-
-    plain = Settings(
-        gen_length=s.gen_length,
-        copies=1,
-        light_masking=0,
-        max_grad_norm=1,
-        seed=s.seed,
-        muon=s.muon,
-    )
-    pretraining_loss = partial(spg_loss, masker=random_masks)
-    student = Trainer(task, trainer.model, trainer.tokenizer, plain, pretraining_loss)
+    L = s.gen_length
+    plain = Recipe(gen_length=L, copies=1, light_masking=0, max_grad_norm=1, seed=s.seed)
+    student = replace(trainer, settings=plain, loss=partial(spg_loss, masker=random_masks))
 
     rng = Random(f"warm start {s.seed}")
-    longest = 0
-    bar = progress(range(s.warm_steps), "warm start")
+    bar = progress(range(s.warm_steps), desc="warm start")
     for step in bar:
         # Each step imitates the teacher on 16 problems.
-        drawn = rng.choices(problems, k=16)
         batch = []
-        for index, problem in enumerate(drawn):
-            prompt = student.encode(task.prompt(problem))
-            demonstration = teacher(problem, rng)
-            answer = student.tokenizer.encode(demonstration, add_special_tokens=False)
-            longest = max(longest, len(answer))
+        for index, problem in enumerate(rng.choices(problems, k=16)):
+            answer = student.tokenizer.encode(teacher(problem, rng), add_special_tokens=False)
+            if len(answer) > L:
+                raise ValueError(f"--gen-length {L} cuts short a demonstration of {len(answer)}")
 
             # Just here all L tokens count as valid, so that the model learns to pad with EOS.
-            answer += [student.model.eos_id] * s.gen_length
-            batch.append(Completion(prompt, answer[: s.gen_length], advantage=1.0, index=index))
+            completion = student.begin(problem, index)
+            completion.tokens = answer + [student.model.eos_id] * (L - len(answer))
+            completion.advantage = 1.0
+            batch.append(completion)
 
         # The rate rises for 20 steps, stays level, and falls to 0 over the last quarter.
         rising = (step + 1) / 20
         falling = 4 * (1 - step / s.warm_steps)
         lr = peak_lr * min(rising, 1, falling)
 
-        mine = [batch[i] for i in my_share(len(batch))]
-        figures = student.update(mine, round=0, number=step, lr=lr)
+        figures = student.update(batch[RANK::RANKS], round=0, number=step, lr=lr)
         bar.set_postfix(elbo=mean_figure(figures, "elbo"), refresh=False)
 
-    if longest > s.gen_length and RANK == 0:
-        print(f"Warning: demonstrations of up to {longest} tokens were cut to --gen-length.")
+
+# ---- 8. The model ----
+# The method is complete, and works with any `Model`. Ours is LLaDA: a Llama whose attention looks
+# both ways. Its layers are named as in LLaDA's checkpoints, whose own code we never run.
+# More shapes: D is the width, and H the number of attention heads.
+
+EVERYWHERE = ...  # As an index, this picks every position.
 
 
-# ---- 7. Small helpers ----
-# The method is complete. These only fetch and carry for it.
+def rotary_angles(positions: Tensor, head_width: int, theta: float) -> tuple[Tensor, Tensor]:
+    """Attention learns where tokens stand from their queries and keys being turned by an angle.
 
-# -- Tensors and batches --
-
-
-def pad(
-    model: Model, prompts: list[list[int]], completions: list[list[int]], length: int
-) -> tuple[Tensor, Tensor]:
-    """Lay out the model's input, so that all completions begin in one column.
-
-        . . a b c   x y # #        . is padding, and # a mask
-        d e f g h   z # # #        each completion is filled out to `length`
-
-    Returns ids and is_real, both (rows, T). is_real is False on the padding.
+    These are the angles' cosines and signed sines. positions (T,) -> (T, 1, D / H) each.
     """
-    device = next(model.parameters()).device
-    width = max(len(prompt) for prompt in prompts)
-
-    rows = []
-    paddings = []
-    for prompt, completion in zip(prompts, completions):
-        padding = [model.eos_id] * (width - len(prompt))
-        masks = [model.mask_id] * (length - len(completion))
-        rows.append(padding + prompt + completion + masks)
-        paddings.append(len(padding))
-
-    ids = torch.tensor(rows, device=device)
-    columns = torch.arange(width + length, device=device)
-    is_real = columns >= torch.tensor(paddings, device=device)[:, None]
-    return ids, is_real
+    # We make them afresh in float32. A table stored in bf16 would be off by whole radians.
+    exponents = torch.arange(0, head_width, 2, device=positions.device) / head_width
+    frequencies = theta**-exponents
+    angles = positions[:, None, None] * frequencies
+    cos = angles.cos()
+    sin = angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
-def pad_right(rows: list[list], length: int, filler: int, device: torch.device) -> Tensor:
-    """Fill each row out to `length`. -> (rows, length)"""
-    return torch.tensor([row + [filler] * (length - len(row)) for row in rows], device=device)
-
-
-def micro_batches(lengths: list[int], budget: int) -> list[list[int]]:
-    """Group indices by like length, into batches of at most `budget` tokens with their padding.
-
-    A row that is over the budget by itself still gets a batch.
-    """
-    longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-
-    batches = []
-    while longest_first:
-        width = lengths[longest_first[0]]
-        rows = max(budget // max(width, 1), 1)
-        batches.append(longest_first[:rows])
-        longest_first = longest_first[rows:]
-    return batches
-
-
-def cut_to_fit(batch: list[Completion], settings: Settings) -> list[list[Completion]]:
-    """Cut an update's batch into parts of at most --batch-tokens, counting every masked copy."""
-    lengths = [settings.copies * (len(c.prompt) + settings.gen_length) for c in batch]
-    parts = micro_batches(lengths, settings.batch_tokens)
-    return [[batch[i] for i in part] for part in parts]
-
-
-# -- For the sampler --
-
-
-def steps_per_block(gen_length: int, denoise_steps: int, block_length: int) -> int:
-    """An equal share of the steps, but at least one, and at most one for each token."""
-    if gen_length % block_length:
-        message = f"gen_length {gen_length} must be a multiple of block_length {block_length}"
-        raise input_error(message)
-    blocks = gen_length // block_length
-    share = denoise_steps // blocks
-    return min(max(share, 1), block_length)
-
-
-def roll_dice(
-    rows: int, steps: int, columns: range, seeds: list[int] | None, device: torch.device
-) -> Tensor:
-    """Two uniform numbers for each row, step and column. The prompt's columns are left at 0."""
-    dice = torch.zeros(rows, steps, columns.stop, 2)
-    for row in range(rows):
-        generator = torch.Generator().manual_seed(seeds[row]) if seeds else None
-        dice[row, :, columns.start :] = torch.rand(steps, len(columns), 2, generator=generator)
-    return dice.to(device)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn a head's two halves (a, b) into (a cos - b sin, b cos + a sin). (N, T, H, D / H)."""
+    swapped = x.roll(x.shape[-1] // 2, dims=-1)  # (b, a)
+    return torch.addcmul(x * cos, swapped, sin).to(x.dtype)
 
 
 @dataclass
@@ -995,275 +1045,510 @@ class BlockCache:
         return self.layers[layer]
 
 
-def with_block_cache(model: Any, block: slice) -> Any:
-    """The model, with one new cache as the fourth argument of every call."""
-    cache = BlockCache(block)
-    cached: Any = lambda ids, is_real, at: model(ids, is_real, at, cache)  # noqa: E731
-    cached.mask_id = model.mask_id
-    return cached
+class Layer(nn.Module):
+    """Attention, then a gated feed-forward network. Each adds to the residual stream x."""
+
+    def __init__(self, width: int, heads: int, hidden: int, eps: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attn_norm = nn.RMSNorm(width, eps)
+        self.ff_norm = nn.RMSNorm(width, eps)
+
+        self.q_proj = nn.Linear(width, width, bias=False)
+        self.k_proj = nn.Linear(width, width, bias=False)
+        self.v_proj = nn.Linear(width, width, bias=False)
+        self.attn_out = nn.Linear(width, width, bias=False)
+
+        self.ff_proj = nn.Linear(width, hidden, bias=False)  # the gate
+        self.up_proj = nn.Linear(width, hidden, bias=False)
+        self.ff_out = nn.Linear(hidden, width, bias=False)
+
+    def attend(
+        self, x: Tensor, cos: Tensor, sin: Tensor, is_real: Tensor | None, cache: BlockCache | None
+    ) -> Tensor:
+        N, T, D = x.shape
+        q = self.q_proj(x).view(N, T, self.heads, -1)
+        k = self.k_proj(x).view(N, T, self.heads, -1)
+        v = self.v_proj(x).view(N, T, self.heads, -1)
+
+        q = rotate(q, cos, sin).transpose(1, 2)  # (N, H, T, D / H)
+        k = rotate(k, cos, sin).transpose(1, 2)
+        v = v.transpose(1, 2)
+        if cache is not None:
+            k, v = cache.update(self, k, v)
+
+        # There is no causal mask. Every token sees every other, except for the padding.
+        is_visible = None if is_real is None else is_real[:, None, None, :]
+        attended = F.scaled_dot_product_attention(q, k, v, attn_mask=is_visible)
+        return attended.transpose(1, 2).reshape(N, T, D)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        gate = F.silu(self.ff_proj(x))
+        return self.ff_out(gate * self.up_proj(x))
+
+    def forward(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        is_real: Tensor | None,
+        at: Any,
+        cache: BlockCache | None,
+    ) -> Tensor:
+        """x (N, T, D) -> the layer's output[at]."""
+        attended = self.attend(self.attn_norm(x), cos, sin, is_real, cache)
+
+        # From here on each position is on its own, so we can drop those that are not wanted.
+        x = x[at] + self.attn_out(attended[at])
+        return x + self.feed_forward(self.ff_norm(x))
 
 
-# -- Text --
+class Network(nn.Module):
+    """A `Model`, of the size that a LLaDA's config.json gives."""
+
+    def __init__(self, config: dict[str, Any], learn_positions: bool = False) -> None:
+        super().__init__()
+        width = config["d_model"]
+        heads = config["n_heads"]
+        hidden = config["mlp_hidden_size"]
+        vocabulary = config["embedding_size"]
+        eps = config["rms_norm_eps"]
+
+        self.mask_id = config["mask_token_id"]
+        self.eos_id = config["eos_token_id"]
+        self.context = config["max_sequence_length"]
+        self.theta = config["rope_theta"]
+        self.head_width = width // heads
+
+        # In a batch of more tokens than this, the backward pass computes the activations again.
+        # That takes 38% more work than keeping them, and far less memory.
+        self.recompute_above = math.inf
+        self.lora: dict[str, Any] | None = None  # the adapter's shape, once it has one
+
+        self.wte = nn.Embedding(vocabulary, width)  # the tokens' embeddings
+        self.wpe = nn.Embedding(self.context, width) if learn_positions else None
+        self.blocks = nn.ModuleList()  # the layers: no kin of the sampler's blocks
+        for _ in range(config["n_layers"]):
+            self.blocks.append(Layer(width, heads, hidden, eps))
+        self.ln_f = nn.RMSNorm(width, eps)
+        self.ff_out = nn.Linear(width, vocabulary, bias=False)  # the head
+
+    def forward(
+        self,
+        ids: Tensor,
+        is_real: Tensor | None = None,
+        at: Any = EVERYWHERE,
+        cache: BlockCache | None = None,
+    ) -> Tensor:
+        """ids (N, T) -> logits (N, T, V), or with at = (rows, columns) just logits[at].
+
+        is_real (N, T) is False on padding.
+        """
+        # Any attention mask rules out the fastest kernel, so we pass one only when we must.
+        if is_real is not None and is_real.all():
+            is_real = None
+
+        # Positions count from the right, so padding on the left shifts nothing.
+        positions = torch.arange(-ids.shape[1], 0, device=ids.device)
+
+        # Once the cache is filled, only the block's own tokens run.
+        if cache is not None and cache.layers:
+            ids = ids[:, cache.block]
+            positions = positions[cache.block]
+            rows, columns = at
+            at = (rows, columns - cache.block.start)
+
+        x = self.wte(ids)
+        if self.wpe is not None:
+            x = x + self.wpe(positions % self.context)
+        cos, sin = rotary_angles(positions, self.head_width, self.theta)
+
+        recomputes = torch.is_grad_enabled() and ids.numel() > self.recompute_above
+        for layer in self.blocks:
+            # Nothing attends to the last layer's output, so it is needed only where we predict.
+            wanted = at if layer is self.blocks[-1] else EVERYWHERE
+            if recomputes:
+                x = checkpoint(layer, x, cos, sin, is_real, wanted, cache, use_reentrant=False)
+            else:
+                x = layer(x, cos, sin, is_real, wanted, cache)
+        return self.ff_out(self.ln_f(x))
+
+    def with_cache(self, block: slice) -> Callable[..., Tensor]:
+        """This model, with a new cache for writing one block."""
+        return partial(self, cache=BlockCache(block))
 
 
-def encode_prompt(tokenizer: Any, text: str) -> list[int]:
-    """Tokenise a message as the user's turn of a chat, if the model has a template for one."""
-    if getattr(tokenizer, "chat_template", None):
-        chat = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    return tokenizer.encode(text, add_special_tokens=False)
+# -- The real LLaDA --
+
+LLADA = "GSAI-ML/LLaDA-8B-Instruct"
+PREFIX = "model.transformer."  # what its files put before the names of our layers
+
+# LLaDA's config can ask for many architectures. This is the one that `Network` is.
+ARCHITECTURE = {
+    "model_type": "llada",
+    "block_type": "llama",
+    "layer_norm_type": "rms",
+    "activation_type": "silu",
+    "rope": True,
+    "alibi": False,
+    "scale_logits": False,
+    "input_emb_norm": False,
+    "weight_tying": False,
+    "include_bias": False,
+    "include_qkv_bias": False,
+    "attention_layer_norm": False,
+    "clip_qkv": None,
+}
 
 
-def valid_tokens(tokens: list[int], eos_id: int) -> list[int]:
-    """The tokens through the first EOS. A diffusion model also fills the positions after it."""
-    if eos_id not in tokens:
-        return tokens
-    return tokens[: tokens.index(eos_id) + 1]
+def load_tokenizer(folder: Path, keep_template: bool) -> Any:
+    """A LLaDA's tokenizer, with a template that prompts the model as it was trained."""
+    # The import takes seconds, which the tiny model is spared.
+    from transformers import PreTrainedTokenizerFast
+
+    if not (folder / "tokenizer.json").exists():
+        raise ValueError(f"{folder} has no tokenizer.json: copy it from the original model")
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    vocabulary = tokenizer.get_vocab()
+    if not tokenizer.chat_template and (keep_template or "<|eot_id|>" in vocabulary):
+        raise ValueError(f"{folder} has no chat template: copy it from the original model")
+
+    # LLaDA-8B-Base ships Instruct's template, but lacks the tokens that it marks turns with.
+    markers = re.findall(r"<\|\w+\|>", str(tokenizer.chat_template))
+    can_chat = tokenizer.chat_template and all(marker in vocabulary for marker in markers)
+    if not can_chat and not keep_template:
+        print("This is a base model, so prompts are plain text, unless you add --keep-template.")
+        tokenizer.chat_template = "{{ bos_token }}{{ messages[0]['content'] }}"
+    return tokenizer
 
 
-def decode_completion(tokenizer: Tokenizer, tokens: list[int], eos_id: int) -> str:
-    """The text that a completion's valid tokens spell, up to LLaDA's EOS or its end of turn."""
-    text = tokenizer.decode([token for token in tokens if token != eos_id])
-    return re.split(r"<\|endoftext\|>|<\|eot_id\|>", text)[0]
+def read_weights(folder: Path, device: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    """A checkpoint's tensors, under the names of our layers. They may be in several files."""
+    files = {"model.safetensors"}
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        files = set(json.loads(index.read_bytes())["weight_map"].values())
+
+    weights = {}
+    for file in sorted(files):
+        for name, tensor in safetensors.torch.load_file(folder / file).items():
+            weights[name.removeprefix(PREFIX)] = tensor.to(device, dtype)
+    return weights
 
 
-# -- Settings and seeds --
+def check_room(model: Network, device: Any, dtype: torch.dtype) -> None:
+    """Refuse a GPU on which the model could not train."""
+    weights = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
+    needed = weights / 2**30 + 5.5  # GiB, with the adapter, Adam, one completion and some to spare
+    free, total = (size / 2**30 for size in torch.cuda.mem_get_info(device))
+    if free < needed:
+        cause = "is too small" if total < needed else "is busy"
+        raise ValueError(f"the GPU {cause}: {needed:.1f} GiB are needed, and {free:.1f} are free")
 
 
-def with_zeros_filled(s: Settings) -> Settings:
-    """A copy of the settings, in which each 0 that stands for "choose for me" is a real number."""
-    denoise_steps = s.denoise_steps or s.gen_length // 2
-    return replace(
-        s,
-        denoise_steps=denoise_steps,
-        eval_steps=s.eval_steps or denoise_steps,
-        batch_tokens=s.batch_tokens or type(s).batch_tokens,
-        rollout_tokens=s.rollout_tokens or type(s).rollout_tokens,
-    )
+def load_llada(
+    name: str | Path = LLADA,
+    device: Any = "cpu",
+    dtype: torch.dtype = torch.float32,
+    keep_template: bool = False,
+) -> tuple[Network, Any]:
+    """A frozen LLaDA and its tokenizer, from a folder or the Hugging Face Hub.
+
+    Departure: the authors train on a base of 4 bits. On a GPU, ours is in bf16.
+    """
+    from huggingface_hub import snapshot_download
+
+    # The small files come first, since we may refuse the model before 16 GB are downloaded.
+    folder = Path(name)
+    is_on_hub = not folder.is_dir()
+    if is_on_hub:
+        folder = Path(snapshot_download(str(name), allow_patterns=["*.json", "*.jinja"]))
+    config = json.loads((folder / "config.json").read_bytes())
+    for key, wanted in ARCHITECTURE.items():
+        if config.get(key) != wanted:
+            raise ValueError(f"{name} is no LLaDA: its {key} is {config.get(key)}, not {wanted}")
+    tokenizer = load_tokenizer(folder, keep_template)
+
+    # On the "meta" device weights have shapes but no memory, so we never hold two copies.
+    with torch.device("meta"):
+        model = Network(config)
+    if torch.device(device).type == "cuda":
+        check_room(model, device, dtype)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans each new shape for up to 0.4 s.
+
+    if is_on_hub:  # The Hub names the folder after its revision.
+        snapshot_download(str(name), revision=folder.name, allow_patterns="model*.safetensors")
+    model.load_state_dict(read_weights(folder, device, dtype), assign=True)
+
+    model.requires_grad_(False)
+    model.recompute_above = 0  # always: it is the safe choice, until we know how much fits
+    return model, tokenizer
 
 
-def check_model(model: Model, s: Settings) -> None:
-    """Refuse the settings that this model cannot obey."""
-    if s.cache:
-        try:
-            inspect.signature(getattr(model, "forward", model)).bind("ids", "real", "at", "cache")
-        except TypeError:
-            raise input_error("--cache needs a model whose fourth argument is a cache") from None
+# -- LoRA: the base stays frozen, and a small adapter learns in its place --
 
-    # Muon steps only the blocks' matrices. A stored run must still resume with its own optimiser.
-    has_blocks = any("blocks." in name and p.requires_grad for name, p in model.named_parameters())
-    if s.muon and not has_blocks and not s.resume:
-        raise input_error("--muon needs a model with `blocks` to train: pass --no-muon")
+TARGETS = ("q_proj", "k_proj", "v_proj", "up_proj")  # the matrices that the authors' code adapts
 
 
-def as_seed(text: str) -> int:
-    return zlib.crc32(text.encode())
+def is_target(path: str, targets: Sequence[str]) -> bool:
+    """As in the PEFT library, `targets` lists how paths may end, or is one pattern for them."""
+    if isinstance(targets, str):
+        return re.fullmatch(targets, path) is not None
+    return any(f".{path}".endswith(f".{target}") for target in targets)
 
 
-def draw_problems(problems: list[Problem], count: int, seed: int, round: int) -> list[Problem]:
-    """A round's `count` problems. Rounds walk through the set, which each epoch shuffles anew."""
-    drawn_before = (round - 1) * count
-    drawn = []
-    for number in range(drawn_before, drawn_before + count):
-        epoch, place = divmod(number, len(problems))
-        order = epoch_order(len(problems), seed, epoch)
-        drawn.append(problems[order[place]])
-    return drawn
+def add_low_rank_term(scale: float, linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    """A forward hook, which turns W x into W x + scale * B A x."""
+    (x,) = inputs
+    A = linear.lora_A.weight.to(output.dtype)  # (rank, in)
+    B = linear.lora_B.weight.to(output.dtype)  # (out, rank)
+    return output.add_(F.linear(F.linear(x, A), B), alpha=scale)
 
 
-@lru_cache(maxsize=1)
-def epoch_order(size: int, seed: int, epoch: int) -> list[int]:
-    return Random(f"epoch {seed} {epoch}").sample(range(size), size)
+def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] = TARGETS) -> None:
+    """Give each target matrix two thin ones, A and B, which train. Departure: with no dropout."""
+    if not isinstance(model, Network):
+        raise ValueError("add_lora is for spg.Network: adapt other models with the peft package")
+    linears = [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and is_target(PREFIX + name, targets)
+    ]
+    if not linears:
+        raise ValueError(f"the adapter's targets {targets} match no matrix of this model")
+
+    for linear in linears:
+        # A and B are kept in float32, since steps of 3e-6 would vanish in bf16.
+        device = linear.weight.device
+        linear.lora_A = nn.Linear(linear.in_features, rank, bias=False).to(device)
+        linear.lora_B = nn.Linear(rank, linear.out_features, bias=False).to(device)
+        nn.init.zeros_(linear.lora_B.weight)  # so that the model starts as it was
+        linear.register_forward_hook(partial(add_low_rank_term, alpha / rank))
+
+    model.lora = {"r": rank, "lora_alpha": alpha, "target_modules": targets}  # for PEFT's files
 
 
-# -- Several GPUs. Every rank holds the whole model, and takes the same steps. --
+# -- The tiny model: the same network, small enough to train in full on a CPU --
 
-RANK = int(os.getenv("RANK", "0"))  # torchrun sets these two
-RANKS = int(os.getenv("WORLD_SIZE", "1"))
-
-
-def my_share(count: int) -> range:
-    """Which of `count` things this rank works on."""
-    return range(RANK, count, RANKS)
-
-
-def gather(items: list) -> list:
-    """Join all ranks' lists, and give each rank the result."""
-    if RANKS == 1:
-        return list(items)
-    parts: list[list] = [[] for _ in range(RANKS)]
-    dist.all_gather_object(parts, items)
-    return [item for part in parts for item in part]
+TINY_CONFIG = {
+    "d_model": 64,
+    "n_heads": 4,
+    "n_layers": 3,
+    "mlp_hidden_size": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100,
+    "embedding_size": 100,
+    "mask_token_id": 1,
+    "eos_token_id": 2,
+    "max_sequence_length": 4096,
+}
 
 
-def sum_over_ranks(number: Any) -> Any:
-    return sum(gather([number]))
+class TinyTokenizer:
+    """One token for each answer tag and printable ASCII character. All others become token 0."""
+
+    tokens = ["?", "<mask>", "<eos>", "<answer>", "</answer>", *map(chr, range(32, 127))]
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        pieces = re.findall(r"</?answer>|.", text, re.DOTALL)
+        return [self.tokens.index(piece) if piece in self.tokens else 0 for piece in pieces]
+
+    def decode(self, ids: list[int]) -> str:
+        return "".join(self.tokens[i] for i in ids)
 
 
-def sum_gradients_over_ranks(weights: Iterable[nn.Parameter]) -> None:
-    if RANKS > 1:
-        for weight in weights:
-            dist.all_reduce(weight.grad)
+def tiny_model() -> Network:
+    # Unlike LLaDA it also learns a table of positions: on a grid, where a token stands is most of
+    # what it means.
+    model = Network(TINY_CONFIG, learn_positions=True)
+
+    # Whatever writes to the residual stream starts small. A quiet stream learns much faster.
+    writers: list[Any] = [model.wte, model.wpe]
+    for layer in model.blocks:
+        writers += [layer.attn_out, layer.ff_out]
+    for writer in writers:
+        writer.weight.data *= 0.05
+    return model
 
 
-def copy_from_first_rank(weights: Iterable[nn.Parameter]) -> None:
-    if RANKS > 1:
-        for weight in weights:
-            dist.broadcast(weight.data, src=0)
+# ---- 9. The command ----
+# A real run also needs flags, data files, tests and checkpoints. tasks.py has the paper's four
+# tasks, and spg_support/ does the bookkeeping. Each function here imports what it needs of them.
 
 
-# -- Figures for the log --
+@dataclass
+class Settings(Recipe):
+    """The recipe, and what the command adds. Each is a flag: `from_run` is --from-run."""
+
+    # The model.
+    model: str = flag("model", "", "Hub id or folder; LLaDA-8B-Instruct with a GPU, else tiny")
+    tiny: bool = flag("model", False, "train a tiny model from scratch, on the CPU")
+    muon: bool = flag("method", False, "use the Muon optimiser, which the tiny model needs")
+    lora_rank: int = flag("model", 128, "rank of a new adapter", least=1, most=4096)
+    lora_alpha: int = flag("model", 64, "a new adapter is scaled by alpha / rank", least=1)
+    keep_template: bool = flag("model", False, "use the chat template of a tuned base model")
+    recompute: bool = flag("memory", False, "recompute activations, even where they would fit")
+
+    # Stored weights to start from.
+    resume: bool = flag("run", False, "go on from the checkpoint in --out, with its settings")
+    adapter: str = flag("model", "", "start from the LoRA weights in this folder, in PEFT's format")
+    from_run: str = flag("model", "", "start from the best weights of the run in this folder")
+    last: bool = flag("model", False, "with --from-run, take its last weights instead")
+    first: bool = flag("model", False, "with --from-run, go back to where that tiny run began RL")
+
+    # The data. Validation problems choose the best round, and test problems give the score.
+    train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the training set")
+    eval_data: str = flag("run", "", "the same for the test set, or `paper` for the paper's own")
+    eval_limit: int = flag("run", 0, "test and validate on only this many problems; 0 means all")
+
+    # What is written, and when.
+    out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
+    eval_every: int = flag("run", 100, "rounds between validations; 0 means only after the last")
+    save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
+    log_completions: int = flag("run", 10, "rounds between files of rollouts; 0 means never")
+
+    # Three things to do instead of training.
+    eval_only: bool = flag("run", False, "only test")
+    check: bool = flag("run", False, "only try the run's memory, time and rewards")
+    ask: str = flag("run", "", "only answer this one problem, step by step")
 
 
-def round_metrics(
-    round: int, rollouts: list[Rollout], updates: list[Figures], g: int, began: float
-) -> dict[str, Any]:
-    """Sum up a round over all ranks. Most of its metrics are means."""
-    rewards = gather([rollout.reward for rollout in rollouts])
-    figures = [figure for update in updates for figure in update]
-    norms = [mean_figure(update, "grad_norm") for update in updates]
+def make_model(s: Settings, lora: dict[str, Any] | None, device: Any) -> tuple[Network, Any]:
+    """The tiny model, or LLaDA with an adapter: of the shape `lora`, if stored weights have one."""
+    from spg_support import failures, gpu
 
-    metrics: dict[str, Any] = {"round": round, "reward": fmean(rewards)}
-    for name in ["grad_norm", "elbo", "eubo", *dict(figures)]:
-        metrics[name] = mean_figure(figures, name)
-    metrics["completion_length"] = fmean(gather([len(rollout.tokens) for rollout in rollouts]))
-    metrics["correct"] = fmean(gather([rollout.is_correct for rollout in rollouts]))
-    metrics["no_signal"] = fmean(len(set(group)) == 1 for group in in_groups(rewards, g))
-    metrics["skipped_updates"] = norms.count(None)
-    metrics["seconds"] = time.perf_counter() - began
-    return metrics
+    if s.tiny:
+        return tiny_model(), TinyTokenizer()
 
+    is_on_gpu = torch.device(device).type == "cuda"
+    dtype = torch.bfloat16 if is_on_gpu else torch.float32
+    with failures.reading(f"--model {s.model}"):
+        model, tokenizer = load_llada(s.model, device, dtype, s.keep_template)
 
-def in_groups(items: list, g: int) -> list[list]:
-    return [items[start : start + g] for start in range(0, len(items), g)]
-
-
-def mean_figure(figures: Figures, name: str) -> float | None:
-    """None if there is no value, or one that is not finite: JSON has no NaN."""
-    values = [value for key, some in figures if key == name for value in some]
-    if values and all(math.isfinite(value) for value in values):
-        return fmean(values)
-    return None
-
-
-def answer_and_score(
-    trainer: Trainer, problems: list[Problem], label: str
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """Each rank answers and grades its share of the problems, and all get the whole result."""
-    task = trainer.task
-    numbers = [n for n in my_share(len(problems)) if trainer.fits(problems[n])]
-    prompts = [trainer.encode(task.prompt(problems[number])) for number in numbers]
-
-    # Greedy answers need seeds only for `random_order`. A problem's number serves.
-    completions = trainer.complete(prompts, numbers, greedy=True)
-    mine = []
-    for place, _, text in progress(completions, label, total=len(numbers), leave=False):
-        number = numbers[place]
-        reward, is_correct = task.grade(problems[number], text)
-        mine.append((number, {"completion": text, "correct": is_correct, "reward": reward}))
-    answered = dict(gather(mine))
-
-    # A problem whose prompt is too long for the model counts as wrong.
-    no_answer = {"completion": "", "correct": False, "reward": 0.0}
-    answers = [{"problem": p} | answered.get(n, no_answer) for n, p in enumerate(problems)]
-    verdicts = [answer["correct"] for answer in answers]
-
-    score: dict[str, Any] = {"accuracy": fmean(verdicts), "n": len(problems)}
-    if hasattr(task, "score"):  # The command's tasks add an interval, and figures of their own.
-        score |= task.score(problems, [answer["completion"] for answer in answers], verdicts)
-    score["reward"] = fmean(answer["reward"] for answer in answers)
-    score["too_long"] = len(problems) - len(answered)
-    return score, answers
-
-
-def rounds_to_do(trainer: Trainer, run: Any) -> Iterable[int]:
-    """Rounds count from 1, but a resumed run has done some. Both come with a progress bar."""
-    if run:
-        return run.remaining_rounds(trainer)
-    return progress(range(1, trainer.settings.rounds + 1), "SPG")
-
-
-def progress(items: Iterable | None = None, label: str | None = None, **options: Any) -> tqdm:
-    """A progress bar, on rank 0. In a log file it is a plain line, twice a minute."""
-    usual: dict[str, Any] = {"desc": label, "disable": RANK > 0}
-    if not sys.stderr.isatty():
-        usual["position"] = 0  # Any other takes escape codes, which only a terminal understands.
-    if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
-        usual |= {"file": SimpleNamespace(write=log_line), "mininterval": 30, "maxinterval": 30}
-        if options.get("leave") is False:  # Such a bar is of interest only if it lasts.
-            usual["delay"] = 30
-    return tqdm(items, **(usual | options))
-
-
-def log_line(bar: str) -> None:
-    if bar.strip():
-        print(bar.strip(), file=sys.stderr, flush=True)
-
-
-# -- For programs that have the log-probabilities already --
-
-
-def sandwich_loss(
-    logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
-) -> Tensor:
-    """SPG's loss on a whole batch."""
-    lower = elbo(logp, is_masked, is_valid)
-    upper = eubo(logp, is_masked, is_valid, beta)
-    lengths = is_valid.sum(dim=-1)
-    return -sandwich(lower, upper, advantages, lengths, omega) / lengths.sum()
-
-
-# ---- 8. The command ----
-# Only this part uses other files, and it imports them when it is called. Here a task is one of
-# the `Task` records of tasks.py, which also know their data and their default settings.
+    if lora:
+        add_lora(model, lora["r"], lora["lora_alpha"], lora["target_modules"])
+    else:
+        add_lora(model, s.lora_rank, s.lora_alpha)
+    if is_on_gpu:
+        gpu.size_batches(model, s)  # by the memory that is left
+    return model, tokenizer
 
 
 def run_spg(
     task: Any,
     model: Model | None,
-    tokenizer: Tokenizer | None,
+    tokenizer: Any,
     loss: Loss,
     advantage: Advantage,
-    settings: Settings,
+    s: Settings,
     on_round: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    """Test, train, and test again. Returns the summary. Call it through `fit` or `train`."""
-    from spg_support.run import ask, check, history, launch, reuse
+    """Test, train, and test again. `task` is a `Task` of tasks.py. Returns the run's summary."""
+    from spg_support import check, launch, show
+    from spg_support.muon import Muon
+    from spg_support.run import Run
 
-    has_model = model is not None
-    own_code = reuse.own_code(task, loss, advantage)  # so that nobody resumes with ours instead
-    if settings.tiny:
-        task = task.for_tiny()
+    # A checkpoint cannot hold a program's code. It notes what was brought, for --resume to demand.
+    own_code = task.own_parts()
+    if loss is not spg_loss:
+        own_code.append("loss")
+    if advantage is not group_advantages:
+        own_code.append("advantage")
 
-    with launch.launched(settings, task, has_model, model):
-        # Read the data and any checkpoint first: a fault there should not wait for a download.
-        data = launch.load_data(settings, task, has_model)
-        task = task.with_preamble(data.preamble)
-        run = history.Run(settings, task, data, on_round, own_code)
+    has_own_model = model is not None
+    if s.tiny:
+        task = task.for_tiny()  # with prompts and problems that it can manage
+    elif not has_own_model:
+        s.model = s.model or LLADA
 
-        with launch.seeded(settings.seed):
+    # This checks the settings, connects the ranks, and locks the run's folder.
+    with launch.launched(s, task, has_own_model) as device:
+        # 1. Load the data. It comes first, so that a fault in a file does not wait for LLaDA.
+        run = Run(s, task.name, own_code, has_own_model)  # its folder, and any checkpoint
+        is_untaught = s.tiny and not has_own_model and not run.origin
+        needs_warm_start = is_untaught and task.can_teach()
+        data = run.load_data(task, needs_warm_start)
+        task = task.with_preamble(data.preamble)  # Sudoku's rules and worked examples
+
+        # 2. Make the model.
+        with launch.seeded(s.seed):
             if model is None:
-                model, tokenizer = launch.make_model(settings, launch.device_for(settings))
-        assert tokenizer is not None, "a model of your own needs its tokenizer"
-        trainer = Trainer(task, model, tokenizer, settings, loss, advantage)
-        problems = run.begin(trainer)
+                model, tokenizer = make_model(s, run.lora, device)
+        trainer = Trainer(task, model, tokenizer, s, loss, advantage, Muon if s.muon else adamw)
 
-        # Find the weights to start from. A new run on LLaDA has them already.
-        if run.has_weights():
+        # 3. Find its weights: those of --resume, --from-run or --adapter, or a warm start's.
+        if run.origin:
             run.restore(trainer)
-        elif settings.from_run:
-            reuse.load_weights(trainer)
-        elif launch.needs_warm_start(settings, task, has_model):
-            warm_start(trainer, problems)
+        problems = run.begin(trainer)  # the training problems that are not too long
+        show.plan(s, steps_per_block)
+        if needs_warm_start:
+            warm_start(trainer, problems, task.teacher(problems))
 
-        if settings.ask:
-            return ask.answer(trainer)
-        if settings.check:
-            return check.check(trainer, problems, run.data)
-        if not settings.eval_only:
-            run.test_before(trainer)
-            trainer.learn(problems, run.data.validation, run)
-        return run.finish(trainer, has_model)
+        if s.ask:
+            return show.answer(trainer)
+        if s.check:
+            return check.check(trainer, problems, data)
+        if s.eval_only:
+            return run.test_after(trainer)
+
+        # 4. Test them. They are also the best weights, until a round does better on validation.
+        run.test_before(trainer)
+
+        # 5. Run the rounds.
+        first_group = show.FirstGroup(trainer, is_wanted=run.rounds_done == 0)
+        for metrics in trainer.rounds(problems, run.rounds_done):
+            round = metrics["round"]
+            is_last = round == s.rounds
+            first_group.show_once(round)
+
+            if is_last or (s.eval_every and round % s.eval_every == 0):
+                metrics |= run.validate(trainer, round)
+            run.log(trainer, metrics)
+            if is_last or round % s.save_every == 0:
+                run.save(trainer)
+            if on_round and RANK == 0:
+                on_round(dict(metrics))
+
+        # 6. Test the best weights. Departure: the paper chooses them on the test set.
+        run.return_to_best(trainer)
+        return run.test_after(trainer)
+
+
+def parse_flags(
+    task: Any = None,
+    argv: list[str] | None = None,
+    kind: type[Settings] = Settings,
+    has_model: bool = False,
+) -> tuple[Any, Any]:
+    """Read the task and the settings from the command line. A subclass as `kind` adds flags."""
+    from spg_support import flags
+    from tasks import TASKS
+
+    choices = TASKS if task is None else {task.name: task}
+    return flags.parse(choices, kind, argv, has_model)
+
+
+def one_line_failures(settings: Settings) -> AbstractContextManager:
+    """In this `with` block, bad input, a lack of memory or Ctrl-C exits with one clear line."""
+    from spg_support import failures
+
+    return failures.in_one_line(settings)
+
+
+def train(
+    task: Any,
+    model: Model | None = None,
+    tokenizer: Tokenizer | None = None,
+    loss: Loss = spg_loss,
+    advantage: Advantage = group_advantages,
+    settings: Settings | None = None,
+) -> dict[str, Any]:
+    """Run SPG as a command, on any task. Without `settings`, it reads the flags."""
+    if settings is None:
+        _, settings = parse_flags(task, has_model=model is not None)
+    s = replace(settings)  # The run fills in a few, such as its folder, so it gets a copy.
+    with one_line_failures(s):
+        return run_spg(task, model, tokenizer, loss, advantage, s)
 
 
 def fit(
@@ -1275,37 +1560,14 @@ def fit(
     on_round: Callable[[dict[str, Any]], object] | None = None,
     **keywords: Any,
 ) -> dict[str, Any]:
-    """Run SPG from a notebook or a program: `fit(TASKS["sudoku"], tiny=True, rounds=50)`.
+    """Run SPG from a notebook, with keywords for flags: `fit(task, tiny=True, rounds=50)`."""
+    from spg_support import flags
 
-    The keywords are settings, and the task's defaults give the rest. `model` is a model of your
-    own, or the name of a LLaDA. `on_round` is called with the metrics of each round.
-    """
-    from spg_support.run import command, flags
-
-    if isinstance(model, str | os.PathLike):
+    if isinstance(model, str | os.PathLike):  # That is the setting, which names a LLaDA.
         keywords["model"] = model
         model = None
-    settings = flags.from_keywords(task, keywords, Settings, has_model=model is not None)
-    with command.ordinary_exceptions():
-        return run_spg(task, model, tokenizer, loss, advantage, settings, on_round)
-
-
-def train(
-    task: Any,
-    model: Model | None = None,
-    tokenizer: Tokenizer | None = None,
-    loss: Loss = spg_loss,
-    advantage: Advantage = group_advantages,
-    settings: Settings | None = None,
-) -> dict[str, Any]:
-    """Run SPG as a command. The settings default to the flags, and a failure exits in one line."""
-    from spg_support.run import command
-
-    if settings is None:
-        _, settings = parse_flags(task, has_model=model is not None)
-    settings = replace(settings)  # The run fills in some of them, so it gets a copy.
-    with command.one_line_failures(settings):
-        return run_spg(task, model, tokenizer, loss, advantage, settings)
+    s = flags.from_keywords(task, Settings, keywords, has_model=model is not None)
+    return run_spg(task, model, tokenizer, loss, advantage, s, on_round)
 
 
 def load(
@@ -1315,66 +1577,29 @@ def load(
 
     If the run trained a model of your own, pass one like it. If its LLaDA has moved, name it.
     """
-    from spg_support.run import launch
+    from spg_support import flags, gpu, origins
 
-    return launch.load_run(run, model, tokenizer, device)
-
-
-def parse_flags(
-    task: Any = None,
-    argv: list[str] | None = None,
-    kind: type[Settings] = Settings,
-    has_model: bool = False,
-) -> tuple[Any, Any]:
-    """Read the task and the settings from the command line. A subclass as `kind` adds flags."""
-    from spg_support.run import flags
-    from tasks import TASKS
-
-    choices = TASKS if task is None else {task.name: task}
-    return flags.parse(choices, argv, kind, has_model)
+    s = flags.for_loading(Settings, run, model)
+    has_own_model = isinstance(model, nn.Module)
+    origin = origins.of_run(s, has_own_model)
+    if not has_own_model:
+        with torch.random.fork_rng(devices=[]):  # Leave the caller's random numbers alone.
+            model, its_tokenizer = make_model(s, origin.lora, device or gpu.device_for(s))
+        tokenizer = tokenizer or its_tokenizer
+    origin.copy_into(model)
+    return model.to(device).eval(), tokenizer
 
 
 def main() -> None:
-    if is_alone():
-        sys.exit("error: the command needs tasks.py and spg_support/ beside this file")
+    try:
+        from spg_support import show
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: the command needs tasks.py and spg_support/ beside this file ({error})")
+
     task, settings = parse_flags()
-    train(task, settings=settings)
-
-
-def is_alone() -> bool:
-    """Whether this file has been copied away from the rest of its project."""
-    return find_spec("spg_support") is None
-
-
-def make_muon(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
-    if is_alone():
-        raise input_error("`muon` needs spg_support/ beside this file")
-    from spg_support.model.muon import Muon
-
-    return Muon(weights)
-
-
-def input_error(message: str) -> ValueError:
-    """A fault that the user can mend. The command prints its own kind of these as one line."""
-    if is_alone():
-        return ValueError(message)
-    from spg_support.errors import InputError
-
-    return InputError(message)
-
-
-def __getattr__(name: str) -> Any:
-    """Pass on the support package's public names, such as `spg.tiny_model`, when asked for one."""
-    if is_alone() or name == "__path__":  # Python asks for that one on every `from spg import`.
-        raise AttributeError(f"spg has no {name!r}")
-    from spg_support.moved import passed_on
-
-    return passed_on(name)
+    summary = train(task, settings=settings)
+    show.next_steps(summary)
 
 
 if __name__ == "__main__":
-    # The support package imports `spg`. Let that be this very code, whatever its file is called.
-    this_file = ModuleType("spg")
-    vars(this_file).update(globals())
-    sys.modules.setdefault("spg", this_file)
     main()

@@ -1,13 +1,4 @@
-"""What the command adds to spg.py. Imports run one way:
+"""What the command adds to spg.py and tasks.py. It imports neither: it is handed what it needs.
 
-    run  ->  model
-     |
-     +--->  data  ->  grading
-
-`run` and `model` may import spg.py, and tasks.py imports `data` and `grading`, which load no torch.
-The files beside this one are shared by all. The package is internal: programs use spg and tasks.
+The package is internal. Programs use `spg` and `tasks`.
 """
-
-from spg_support import moved
-
-globals().update(moved.old_modules())

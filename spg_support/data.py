@@ -63,7 +63,8 @@ def read_problems(
                     unused |= row.unused()
             number += 1
     except csv.Error as error:
-        raise ValueError(f"{source}, row {number}: its quotes do not pair up ({error})") from error
+        fault = f"the table's quotes do not pair up ({error}); JSON must start with {{ or ["
+        raise ValueError(f"{source}, row {number}: {fault}") from error
     except Exception as error:  # A parser of the user's own may raise anything.
         raise ValueError(f"{source}, row {number}: {str(error) or repr(error)}") from error
 
@@ -228,8 +229,9 @@ def check_no_spill(source: str, text: str, header: Header, unused: set[str]) -> 
         if not suspects or is_all_numbers or any(map(NUMBER.fullmatch, other_cells)):
             continue
 
+        # A quote or a space keeps two cells apart, and only the text still shows those.
         number, joined = min(suspects.items())
-        if joined in text:  # If it is not, a quote or a space keeps the two cells apart.
+        if re.search(r"[,\n] *" + re.escape(joined), text):
             fault = f"{joined} may be one number that spills into the column {next_name!r:.60}"
             raise ValueError(f"{source}, row {number}: {fault}; put the {name!r:.60} in quotes")
 

@@ -299,7 +299,7 @@ WORD = re.compile(
 ASKS_FOR_UNIT = re.compile(
     r"""
     \b (?: [Hh]ow[ ]many | (?:the|total)[ ]number[ ]of
-         | [Ii]n (?= [ ] (?: \w{3,}s | feet | [ck]m | kg | square | cubic ) \b ) )    # not "in half"
+         | [Ii]n (?= [ ] (?: \w{3,}s | feet | [ck]m | kg | square | cubic ) \b ) )   # not "in half"
     [ ] ( (?: square[ ] | cubic[ ] )? \w+ (?: [ ]per[ ]\w+ )? )
     """,
     re.VERBOSE,
@@ -708,7 +708,7 @@ def same_value(given: str, reference: str) -> bool:
     if re.fullmatch(r"-?\d*\.\d+", reference) and len(Decimal(reference).as_tuple().digits) >= 9:
         tolerance = last_place(reference) / 2
         if tolerance < 0.001:
-            tolerance = max(tolerance, math.fabs(wanted) * 1e-14)
+            tolerance = max(float(tolerance), math.fabs(wanted) * 1e-14)
     elif isinstance(value, float) or isinstance(wanted, float):  # from a root or a letter
         tolerance = math.fabs(wanted) * 1e-13
     return -tolerance <= value - wanted <= tolerance
@@ -791,7 +791,7 @@ def reference_in(solution: str) -> str:
         return solution
 
     # With a box for each root the reference is a list, which goes back to the last step of working.
-    listed = []
+    listed: list[str] = []
     for before, box in zip(parts[::2], boxes_in(solution)):
         if WORKING_BETWEEN_BOXES.search(before):
             listed.clear()

@@ -57,11 +57,15 @@ class Row(Fields):
 
         try:
             problem = parse(self)
-        except KeyError as error:
+        except (KeyError, ValueError) as error:
+            fault = str(error)
+            if isinstance(error, KeyError):
+                fault = f"no field {error} among {list(self)!s:.200}"
+
             # A row of lists or objects may be a whole table, such as {"data": [...]}.
-            is_table = all(isinstance(value, list | dict) for value in self.values())
-            advice = f"; {LIST_OF_ROWS}" if is_table else ""
-            raise ValueError(f"no field {error} among {list(self)!s:.200}{advice}") from error
+            if all(isinstance(value, list | dict) for value in self.values()):
+                fault += f"; {LIST_OF_ROWS}"
+            raise ValueError(fault) from error
         if isinstance(problem, dict):
             problem = dict(problem)  # The parser may have given back the row itself.
             self.used.update(problem)
@@ -176,6 +180,9 @@ TOTALS = ("total", "totals", "grand total", "sum", "average")
 CHOICES = re.compile(r"(\w+[ _])?(choices|options)|(choice|option)[ _]?[a-e\d]")  # a field's name
 PRINTED_LIST_OF_ONE = re.compile(r"""\[('[^']*'|"[^"]*")\]""")  # ['7']
 MARKS_ITS_RESULT = re.compile(r"####|\\boxed|\\fbox")
+WORD = re.compile(r"(?<!\S)(?!and )[A-Za-z]{3,}\b")  # Three of them make a sentence.
+NUMBER = re.compile(r"(?<![\^\d])\d+(?:[,./]\d+)*")  # but not the 2 of cm^2
+GIVE_THE_RESULT = r"give a short, complete result: alone, after ####, or in \boxed{}"
 
 
 def parse_gsm8k(row: Fields) -> Problem:
@@ -186,10 +193,8 @@ def parse_gsm8k(row: Fields) -> Problem:
 
     number = grader.as_number(problem["answer"], problem["question"])
     if number is None:
-        raise ValueError(
-            f"the answer {problem['answer']!r:.60} is not one number such as 1250 or -2.5; "
-            r"give the result alone, after ####, or in \boxed{}"
-        )
+        fault = "is not one number such as 1250 or -2.5"
+        raise ValueError(f"the answer {problem['answer']!r:.60} {fault}; {GIVE_THE_RESULT}")
     return {"question": problem["question"], "answer": number}
 
 
@@ -201,12 +206,12 @@ def parse_math(row: Fields) -> Problem:
 
     # A reference that the grader cannot read would make every right answer wrong.
     answer = problem["answer"]
-    reply = rf"<answer>\boxed{{{answer}}}</answer>"
-    if not grader.is_correct(reply, answer, problem["question"]):
-        raise ValueError(
-            f"the answer {answer!r:.60} would not be graded correct against itself; "
-            r"give a short, complete result: alone, after ####, or in \boxed{}"
-        )
+    result = re.split(r"(?i)answer is|answer:", answer)[-1]
+    if len(WORD.findall(answer)) >= 3 and len(NUMBER.findall(result)) > 1:
+        raise ValueError(f"the answer {answer!r:.60} has more than one number; {GIVE_THE_RESULT}")
+    if not grader.is_correct(rf"<answer>\boxed{{{answer}}}</answer>", answer, problem["question"]):
+        fault = "would not be graded correct against itself"
+        raise ValueError(f"the answer {answer!r:.60} {fault}; {GIVE_THE_RESULT}")
     return problem
 
 

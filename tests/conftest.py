@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import spg
-from spg_support.run import command
 
 torch.set_num_threads(1)  # The tensors are small, and some tests run several processes.
 
@@ -51,9 +50,3 @@ def llada(tmp_path_factory):
         json.dumps({"chat_template": "{{ messages[0].content }}<|eot_id|>"})
     )
     return folder
-
-
-@pytest.fixture(autouse=True)
-def as_a_new_program():
-    """Whether a program reads its flags is noted once, and each test stands for another program."""
-    command.READS_FLAGS.set(False)

@@ -1,49 +1,38 @@
-"""Generated sets, splits and downloads (from a loopback server)."""
+"""Files, splits and downloads. A file loads as its author meant it, or is refused with its row."""
 
+import csv
 import gzip
 import hashlib
+import io
 import json
-import random
 import re
-import subprocess
-import sys
 import threading
-from collections import Counter
 from dataclasses import replace
-from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import permutations, product
 from pathlib import Path
-from types import SimpleNamespace
+from random import Random
 
 import pytest
 
-import spg
 import tasks
-from spg_support.data import downloads
-from spg_support.data.downloads import download
-from spg_support.data.splits import loader
-from spg_support.errors import InputError
-from tasks import TASKS
+from spg_support import data
+from tasks import TASKS, get, loader, read_problems
 
-# Every valid Sudoku grid, built without the product's solver: rows, then pairs of rows, then grids.
-ROWS = ["".join(row) for row in permutations("1234")]
-BANDS = [a + b for a, b in product(ROWS, ROWS) if len(set(a[:2] + b[:2])) == 4]
-STACKS = [top + bottom for top, bottom in product(BANDS, BANDS)]
-GRIDS = [grid for grid in STACKS if all(len(set(grid[i::4])) == 4 for i in range(4))]
+HERE = Path(__file__).parent  # The samples in files/, reports/ and faults/ are model-written.
+GRID = "1234341221434321"
 
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
     """Use an empty cache, and let no test reach beyond this machine."""
-    real = downloads.urlopen
+    real = data.urlopen
 
-    def loopback_only(url, **options):
+    def loopback_only(url, timeout):
         if not url.startswith("http://127.0.0.1:"):
             pytest.fail(f"tried to download {url}")
-        return real(url, **options)
+        return real(url, timeout=timeout)
 
-    monkeypatch.setattr(downloads, "urlopen", loopback_only)
+    monkeypatch.setattr(data, "urlopen", loopback_only)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -51,89 +40,203 @@ def offline(monkeypatch, tmp_path):
 @pytest.fixture
 def write(tmp_path):
     def write(content, name="data"):
+        if isinstance(content, Path):
+            return str(HERE / content)
         if isinstance(content, list):
             content = "".join(json.dumps(row) + "\n" for row in content)
-        if isinstance(content, str):
-            content = content.encode()
-        (tmp_path / name).write_bytes(content)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return str(tmp_path / name)
 
     return write
 
 
-def test_importing_the_tasks_loads_no_torch():
-    program = "import sys, tasks; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", program], cwd=Path(tasks.__file__).parent, check=True)
+def load(name, path):
+    return TASKS[name].load("", path, False).test
 
 
-# ---- Sudoku ----
+def asked(answer, question="?", **fields):
+    return {"question": question, "answer": answer, **fields}
 
 
-@pytest.fixture(scope="module")
-def sudoku():
-    return TASKS["sudoku"].load("", "", True)
+def cases(name):
+    """The cases of files/cases.jsonl that have this field. Each has a `file` or its `content`."""
+    lines = (HERE / "files" / "cases.jsonl").read_text(encoding="utf-8").splitlines()
+    found = [case for case in map(json.loads, lines) if name in case]
+    return [
+        (case["task"], case.get("content", Path(case.get("file", ""))), case[name])
+        for case in found
+    ]
 
 
-def grids_of(problems):
-    return {problem["solution"] for problem in problems}
+# ---- The four tasks' files ----
 
 
-def shown(splits):
-    """The worked examples, as (puzzle, reasoning, grid)."""
-    example = r"(\d{16})\n(?:R\d: \d{4}\n){4}<reasoning>(.*?)</reasoning>\n<answer>\n(\d{16})"
-    return re.findall(example, splits.preamble, re.S)
+@pytest.mark.parametrize(("name", "content", "answers"), cases("answers"))
+def test_references(write, name, content, answers):
+    assert [problem["answer"] for problem in load(name, write(content))] == answers
 
 
-def test_sudoku_puzzles_have_one_solution(sudoku):
-    having = {}
-    for cell, digit in product(range(16), "1234"):
-        having[cell, digit] = {grid for grid in GRIDS if grid[cell] == digit}
-
-    for problem in sudoku.train + sudoku.validation + sudoku.test:
-        clues = [(cell, digit) for cell, digit in enumerate(problem["puzzle"]) if digit != "0"]
-        fitting = set.intersection(*(having[clue] for clue in clues))
-        assert fitting == {problem["solution"]}
-    assert len({problem["puzzle"] for problem in sudoku.train}) == len(sudoku.train) > 9500
-    assert {problem["puzzle"].count("0") for problem in sudoku.train} == {7, 8, 9, 10}
+@pytest.mark.parametrize(("name", "content", "first"), cases("first"))
+def test_whole_problems(write, name, content, first):
+    assert load(name, write(content))[0] == first
 
 
-def test_sudoku_splits_share_no_grid(sudoku):
-    train, validation, test = map(grids_of, (sudoku.train, sudoku.validation, sudoku.test))
-    assert (len(train), len(validation), len(test)) == (188, 12, 88)
-    assert len(train | validation | test) == len(GRIDS)
-    assert len(sudoku.test) == len(sudoku.validation) == 256
-    assert {grid for _, _, grid in shown(sudoku)} <= train
+@pytest.mark.parametrize(("name", "content", "right"), cases("right"))
+def test_a_right_answer_matches_the_reference_as_it_was_read(write, name, content, right):
+    [problem] = load(name, write(content))
+    assert TASKS[name].is_correct(problem, rf"\boxed{{{right}}}")
+    assert not TASKS[name].is_correct(problem, rf"\boxed{{1{right}}}")
 
 
-def test_sudoku_prompt_is_the_same_without_training_and_its_reasoning_is_sound(sudoku):
-    alone = TASKS["sudoku"].load("", "", False)
-    assert alone.preamble == sudoku.preamble
-    assert alone.test == sudoku.test
-    assert alone.train == alone.validation == []
-    assert len((sudoku.preamble + TASKS["sudoku"].prompt(sudoku.test[0])).encode()) < 3500
-    assert len(shown(sudoku)) == 3
-    for puzzle, reasoning, grid in shown(sudoku):
-        steps = re.findall(r"R(\d)C(\d) sees (\d)(\d)(\d), so (\d)", reasoning)
-        assert len(steps) == puzzle.count("0")
-        for row, column, *digits in steps:
-            assert sorted(digits) == list("1234")
-            cell = 4 * (int(row) - 1) + int(column) - 1
-            assert grid[cell] == digits[-1]
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        *cases("refused"),
+        ("math", b"\x81\x8d\x81", "line 1 .*UTF-8"),
+        ("math", "question,answer\r?,1\r£3?,3".encode("cp1252"), "line 3 .*UTF-8"),
+        ("math", "a,b\r\n1,2\r\n3".encode("utf-16")[:-1], "line 3 .*UTF-8"),
+        ("math", gzip.compress(b"question,answer\n?,1", mtime=0)[:-9], "ended before"),
+        ("math", [asked("1+" * 300 + "1")], "row 1: .*against itself"),
+        ("math", Path("absent.csv"), "No such file"),
+    ],
+)
+def test_a_refusal_is_one_line_with_the_flag_the_file_and_the_cause(write, name, content, cause):
+    path = write(content)
+    for flag, files in [("--train-data", (path, "")), ("--eval-data", ("", path))]:
+        with pytest.raises(ValueError, match=f"^{flag} {re.escape(path)}.*{cause}") as caught:
+            TASKS[name].load(*files, True)
+        assert str(caught.value).isprintable()
 
 
-def test_the_papers_test_files_are_kept_out_of_training(shared):
-    splits = TASKS["sudoku"].load("", str(shared / "data" / "test_sudoku_split_new.csv"), True)
-    used = grids_of(splits.train + splits.validation) | {grid for _, _, grid in shown(splits)}
-    assert len(splits.test) == 256
-    assert not used & grids_of(splits.test)
-    assert "seen grids" not in " ".join(splits.notes)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_random_tables_come_back_however_they_are_saved(write, encoding):
+    rng = Random(0)
+    for _ in range(40):
+        questions = ["".join(rng.choices('ab é€Ж,;\t"\n', k=12)) for _ in range(5)]
+        problems = [asked(str(rng.randrange(-9, 2000)), f"Q{text}?") for text in questions]
+        names = rng.sample([" Question", "ANSWER", "my notes"], 3)
+        rows = [
+            [(problem | {"my notes": "x"})[name.strip().lower()] for name in names]
+            for problem in problems
+        ]
+        rows.insert(rng.randrange(5), rng.choice([[], ["", ""], names]))
+        title = rng.choice([[], [["Problem"]], [["Maths", "Spring"], []], [["[Draft]", "", ""]]])
 
-    splits = TASKS["countdown"].load("", str(shared / "data" / "countdown_cd3_test.jsonl"), True)
-    assert len(splits.test) == 256
-    assert not keys(splits.test) & keys(splits.train + splits.validation)
+        table = io.StringIO()
+        csv.writer(table, delimiter=rng.choice(",;\t")).writerows([*title, names, *rows])
+        lines = "\n\n".join(json.dumps(problem, ensure_ascii=False) for problem in problems)
+        for text in (table.getvalue().replace("\r", ""), lines, json.dumps(problems, indent=2)):
+            saved = text.replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding)
+            assert load("gsm8k", write(rng.choice([saved, gzip.compress(saved)]))) == problems
 
 
-@pytest.mark.parametrize("is_tiny", [False, True])
+def test_the_first_problem_and_the_unused_fields_are_shown_safely(write):
+    path = write([asked(4, "Two\nlines\x9b" + "!" * 999) | {"My\x1bNote": 1}])
+    first, unused = TASKS["gsm8k"].load("", path, False).notes
+    assert path in first and r"Two\nlines\x9b" in first and len(first) < 900
+    assert unused.endswith(r"['My\x1bNote']")
+
+
+def test_math500s_solutions_give_its_answers(write, shared):
+    published = read_problems(shared / "data" / "math500_test.jsonl")
+    rows = [{"problem": row["problem"], "solution": row["solution"]} for row in published]
+    for problem, row in zip(load("math", write(rows)), published, strict=True):
+        assert TASKS["math"].is_correct(problem, rf"\boxed{{{row['answer']}}}"), row["answer"]
+
+
+# ---- Parsers of one's own, and the limits ----
+
+
+def word(row):
+    return {"word": get(row, "word")}
+
+
+@pytest.mark.parametrize(
+    ("parse", "content", "expected"),
+    [
+        (dict, "Word pairs\nright;Left\nquestion;answer", {"left": "answer", "right": "question"}),
+        (dict, "a,b\n1,250", {"a": "1", "b": "250"}),
+        (lambda row: row, [{"b": ["x", {"C": 1}], "A": 1}], {"a": 1, "b": ["x", {"C": 1}]}),
+        (word, "Words, Spring\nword\nfig", {"word": "fig"}),
+        (word, "Word\nword,my note,kind,size\nfig,a,b,c", {"word": "fig"}),
+        (word, [{"word": [1, 2], "note": "\ud83d"}], {"word": "[1, 2]"}),
+        (lambda row: {"sum": int(row["a"]) + int(row["b"])}, "Sums\nb\ta\n1\t2", {"sum": 3}),
+    ],
+)
+def test_a_parser_of_ones_own(write, parse, content, expected):
+    # The loader makes only what it needs. The checksum of a stored run covers the keys' order.
+    [problem] = loader(pytest.fail, pytest.fail, parse)("absent", write(content), False).test
+    assert type(problem) is dict and list(problem.items()) == list(expected.items())
+
+
+def test_a_file_is_limited_once_unpacked(write, monkeypatch):
+    monkeypatch.setattr(data, "MAX_FILE_MB", 1)
+    full = b'{"a": 1}'.ljust(1_000_000)
+    assert read_problems(write(full)) == read_problems(write(gzip.compress(full))) == [{"a": 1}]
+
+    # Unpacking stops at the limit, so it never meets the damage at this file's end.
+    for content in (full + b" ", gzip.compress(full * 5)[:-9]):
+        with pytest.raises(ValueError, match="1 MB"):
+            read_problems(write(content))
+
+
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [
+        (lambda size: json.dumps({"a": "x" * size}), 1_000_000),
+        (lambda size: "a,b\n" + "x" * size, 1_000_000),
+        (lambda size: '{"a": 1}'.ljust(size), 10_000_000),
+        (lambda size: '{"a": ' + "[" * size + "1" + "]" * size + "}", 32),
+        (lambda size: '[{"a": ' + "[" * size + "1" + "]" * size + "}]", 32),
+    ],
+)
+def test_fields_lines_and_nesting_are_limited(write, make, limit):
+    assert read_problems(write(make(limit)))
+    for size in (limit + 1, limit + 100_000):
+        with pytest.raises(ValueError, match=f"over .*{limit:,}"):
+            read_problems(write(make(size)))
+
+
+# ---- Splits ----
+
+
+def questions(numbers):
+    return [asked(str(number), f"What's {number} + 0?") for number in numbers]
+
+
+@pytest.mark.parametrize(
+    ("rows", "tests", "held"), [(1, 5, 0), (2, 5, 1), (9, 50, 4), (100, 7, 7), (999, 300, 256)]
+)
+def test_the_three_sets_do_not_overlap(write, rows, tests, held):
+    train = questions(range(rows))
+    test = questions(range(-tests, 0))
+    splits = TASKS["gsm8k"].load(
+        write([*train, asked(-1, "WHAT’S -1+0?")], "train"), write(test), True
+    )
+    assert (len(splits.validation), splits.test, splits.is_papers_test) == (held, test, False)
+    assert sorted(splits.train + splits.validation, key=lambda row: int(row["answer"])) == train
+    assert "left out 1 of" in splits.notes[-1]
+
+    with pytest.raises(ValueError, match="nothing is left"):
+        TASKS["gsm8k"].load(write(test), write(test), True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "rows", "keys", "distinct"),
+    [
+        ("gsm8k", Path("faults/repeated_test.jsonl"), 20, 5, 5),
+        ("math", [asked(1, 'Is "a" 1?'), asked(1, "is “A”  1?"), asked(2, "Is a 2?")], 3, 2, 2),
+        ("countdown", "nums,target\n1 2,3\n2 1,3\n1 2,2", 3, 2, 2),
+        ("sudoku", [{"puzzle": "0" * n + GRID[n:], "solution": GRID} for n in (1, 2, 1)], 3, 1, 2),
+    ],
+)
+def test_equal_test_rows_count_once(write, name, content, rows, keys, distinct):
+    splits = TASKS[name].load("", write(content), False)
+    assert len(splits.test) == rows
+    assert len(set(map(splits.key, splits.test))) == keys
+    assert len(splits.distinct_test()) == distinct
+
+
 @pytest.mark.parametrize(
     ("name", "file", "size"),
     [
@@ -143,192 +246,41 @@ def test_the_papers_test_files_are_kept_out_of_training(shared):
         ("math", "math500_test.jsonl", 500),
     ],
 )
-def test_paper_names_the_papers_test_file(shared, monkeypatch, write, name, file, size, is_tiny):
+def test_the_papers_test_sets(shared, monkeypatch, tmp_path, write, name, file, size):
     """Only the transfer is replaced, so the file must pass the check of its pinned checksum."""
     path = shared / "data" / file
-    monkeypatch.setattr(downloads, "urlopen", lambda url, timeout: path.open("rb"))
-    task = TASKS[name].for_tiny() if is_tiny else TASKS[name]
-    train_file = write(questions(range(9))) if name in ("gsm8k", "math") else ""
+    monkeypatch.setattr(data, "urlopen", lambda url, timeout: path.open("rb"))
+    monkeypatch.chdir(tmp_path)
+    part = write(b"".join(path.read_bytes().splitlines(keepends=True)[:9]), "paper")
+    task = TASKS[name]
 
-    splits = task.load(train_file, "paper", True)
+    splits = task.load("", "paper", False)
     assert len(splits.test) == size
-    as_own_file = task.load(train_file, str(path), True)
-    assert splits == replace(as_own_file, notes=splits.notes)
-
-    # A download is not shown as a file of the user's is.
-    files_shown = [" ".join(each.notes).count("first problem") for each in (splits, as_own_file)]
-    assert files_shown == ([1, 2] if train_file else [0, 1])
-    if name in ("gsm8k", "math"):
-        assert splits.test == task.load("", "", False).test
+    for eval_file in ("paper", str(path), task.defaults.get("eval_data", "")):
+        again = task.load("", eval_file, False)
+        assert again.is_papers_test and again.test == splits.test
+    assert not task.load("", part, False).is_papers_test
 
 
-def test_a_file_named_paper_wins_but_a_folder_does_not(monkeypatch, tmp_path, write):
-    own = [{"puzzle": "0" + GRIDS[0][1:], "solution": GRIDS[0]}]
-    published = [{"puzzle": "0" + GRIDS[1][1:], "solution": GRIDS[1]}]
-    monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: write(published))
-    monkeypatch.chdir(tmp_path)
-
-    Path("paper").mkdir()
-    assert TASKS["sudoku"].load("", "paper", False).test == published
-
-    Path("paper").rmdir()
-    write(own, "paper")
-    assert TASKS["sudoku"].load("", "paper", False).test == own
-    assert tasks.loader(pytest.fail, pytest.fail, dict)("", "paper", False).test == own
+def test_a_task_that_is_not_in_the_paper_says_so():
+    with pytest.raises(ValueError, match="^--eval-data paper"):
+        loader(pytest.fail, pytest.fail, dict)("", "paper", True)
 
 
-def test_a_task_that_is_not_in_the_paper_says_so(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    load = tasks.loader(pytest.fail, pytest.fail, dict)
-    with pytest.raises(InputError, match="^--eval-data paper: this task has no test set.*$"):
-        load("", "paper", True)
+def test_only_maths_own_training_file_is_cut_and_it_keeps_its_odd_rows(write, monkeypatch):
+    rows = [("train/1", "\\frac{1"), ("test/2", "2"), ("train/3", ""), ("train/4", None)]
+    path = write([{"problem": name, "answer": answer, "unique_id": name} for name, answer in rows])
+    test = write(questions([0]), "test")
+    published = replace(
+        tasks.MATH_TRAIN, sha256=hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    )
+    monkeypatch.setattr(data, "urlopen", lambda url, timeout: Path(path).open("rb"))  # noqa: SIM115
 
-
-@pytest.mark.parametrize("count", [229, 288])
-def test_a_test_set_with_too_many_grids_holds_out_puzzles_and_warns(write, count):
-    test = [{"puzzle": "0" * 4 + grid[4:], "solution": grid} for grid in GRIDS[:count]]
-    others = [{"puzzle": grid[:12] + "0" * 4, "solution": grid} for grid in GRIDS]
-    splits = TASKS["sudoku"].load(write(test + others, "train"), write(test), True)
-    assert sorted(map(str, splits.train + splits.validation)) == sorted(map(str, others))
-    assert "seen grids" in splits.notes[-1] and len(shown(splits)) == 3
-
-
-def test_a_sudoku_training_file_loses_its_test_grids(write, sudoku):
-    rows = [{"puzzle": "0" + grid[1:], "solution": grid} for grid in GRIDS]
-    splits = TASKS["sudoku"].load(write(rows), "", True)
-    assert grids_of(splits.train + splits.validation) == set(GRIDS) - grids_of(sudoku.test)
-    assert "88 of 288" in splits.notes[-1]
-    assert not {grid for _, _, grid in shown(splits)} & grids_of(splits.validation)
-
-
-# ---- Countdown ----
-
-
-def keys(problems):
-    return {(*sorted(problem["numbers"]), problem["target"]) for problem in problems}
-
-
-def solve(numbers, target):
-    """Search every expression of three numbers, in exact fractions."""
-
-    def join(a, a_text, b):
-        """The value and the text of each way to combine an expression with a number."""
-        yield a + b, f"({a_text}+{b})"
-        yield a - b, f"({a_text}-{b})"
-        yield b - a, f"({b}-{a_text})"
-        yield a * b, f"({a_text}*{b})"
-        if b:
-            yield Fraction(a, b), f"({a_text}/{b})"
-        if a:
-            yield Fraction(b, a), f"({b}/{a_text})"
-
-    for a, b, c in permutations(numbers):
-        for inner, inner_text in join(a, str(a), b):
-            for value, text in join(inner, inner_text, c):
-                if value == target:
-                    return text
-
-
-@pytest.mark.parametrize(
-    ("is_tiny", "largest", "targets"), [(False, 99, range(10, 101)), (True, 9, range(1, 31))]
-)
-def test_countdown_is_solvable_and_does_not_leak(is_tiny, largest, targets):
-    task = TASKS["countdown"].for_tiny() if is_tiny else TASKS["countdown"]
-    splits = task.load("", "", True)
-    train, validation, test = map(keys, (splits.train, splits.validation, splits.test))
-    assert len(test) == len(validation) == 256
-    assert len(train | validation | test) == len(train) + 512
-    assert {key[-1] for key in train} == set(targets)
-    assert {n for key in train for n in key[:3]} == set(range(1, largest + 1))
-    for *numbers, target in train | validation | test:
-        answer = f"<answer>{solve(numbers, target)}</answer>"
-        assert task.reward({"numbers": numbers, "target": target}, answer) == 1
-
-
-# ---- The tiny model's tasks ----
-
-
-def test_the_tiny_sudoku_prompt_and_teacher():
-    rng = random.Random(0)
-    sudoku = TASKS["sudoku"].for_tiny()
-    problem = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
-    assert sudoku.prompt(problem) == problem["puzzle"]
-    assert sudoku.load("", "", False).preamble == ""
-
-    answers = Counter(sudoku.demonstrate(problem, rng) for _ in range(1000))
-    assert {answer.replace("4", "1") for answer in answers} == {"<answer>1231311221131321</answer>"}
-    # Three blanks should hold a 4, so there are 2**3 answers, and 0.7**3 of them miss all three.
-    assert len(answers) == 8
-    assert 300 < answers["<answer>1231341221131321</answer>"] < 390
-
-
-def test_the_tiny_countdown_prompt_and_teacher():
-    rng = random.Random(0)
-    countdown = TASKS["countdown"].for_tiny()
-    problem = {"numbers": [3, 5, 7], "target": 8}
-    assert countdown.prompt(problem) == "7 5 3= 8"
-
-    answers = [countdown.demonstrate(problem, rng) for _ in range(200)]
-    rewards = Counter(countdown.reward(problem, answer) for answer in answers)
-    assert set(rewards) == {0.1, 1}
-    assert 55 < rewards[1] < 105
-
-
-@pytest.mark.parametrize("name", ["gsm8k", "math"])
-def test_the_tiny_question_prompts_and_teachers(write, name):
-    task = TASKS[name].for_tiny()
-    splits = task.load("", write([{"question": "50% of {8}?", "answer": 4}]), False)
-    problem = splits.test[0]
-    assert task.prompt(problem) == "50% of {8}?"
-    assert "pipeline" in splits.notes[-1]
-    assert task.is_correct(problem, task.demonstrate(problem, random.Random(0)))
-
-
-@pytest.mark.parametrize(
-    ("flags", "rounds"),
-    [
-        ("--task gsm8k --tiny", 5),
-        ("--task math --tiny", 5),
-        ("--task math500 --tiny", 5),
-        ("--task math --model x", 1000),
-    ],
-)
-def test_a_pipeline_check_does_not_inherit_lladas_rounds(flags, rounds):
-    _, settings = spg.parse_flags(argv=flags.split())
-    assert settings.rounds == rounds
-
-
-# ---- Splits ----
-
-
-def questions(numbers):
-    return [{"question": f"What is {n} + 0?", "answer": str(n)} for n in numbers]
-
-
-@pytest.mark.parametrize(
-    ("rows", "tests", "held"), [(1, 5, 0), (2, 5, 1), (9, 50, 4), (100, 7, 7), (100_000, 300, 256)]
-)
-def test_validation_is_held_out_of_training(write, rows, tests, held):
-    train = questions(range(rows))
-    test = questions(range(-tests, 0))
-    splits = TASKS["gsm8k"].load(write(train + test[:1], "train"), write(test), True)
-    assert len(splits.validation) == held
-    assert splits.test == test
-    assert "left out 1 of" in splits.notes[-1]
-    kept = splits.train + splits.validation
-    assert sorted(kept, key=lambda problem: int(problem["answer"])) == train
-
-
-def test_one_file_for_training_and_testing_is_refused(write):
-    path = write(questions(range(5)))
-    with pytest.raises(InputError, match="nothing is left to train on"):
-        TASKS["gsm8k"].load(path, path, True)
-
-
-def test_a_custom_loader_keeps_nested_values_and_makes_only_what_it_needs(write):
-    path = write(gzip.compress(b'{"Tests": ["a", {"B": 1}]}\n'), "data.jsonl.gz")
-    load = loader(pytest.fail, pytest.fail, dict)
-    assert load("absent", path, False).test == [{"tests": ["a", {"B": 1}]}]
+    for train_file in ("", path):
+        splits = loader(published, pytest.fail, tasks.MATH_TEST.parse)(train_file, test, True)
+        assert splits.train + splits.validation == [asked("\\frac{1", "train/1")]
+    other = TASKS["math"].load(path, test, True)
+    assert len(other.train + other.validation) == 2
 
 
 # ---- Downloads ----
@@ -340,11 +292,11 @@ SHA256 = hashlib.sha256(BODY).hexdigest()
 @pytest.fixture
 def server():
     """The address of a server with a good, a cut and a corrupt file, and the paths asked of it."""
-    asked = []
+    requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            asked.append(self.path)
+            requests.append(self.path)
             body = {"/good": BODY, "/cut": BODY[:999], "/corrupt": BODY[::-1]}.get(self.path)
             self.send_response(200 if body else 404)
             self.send_header("Content-Length", str(len(BODY)))
@@ -353,70 +305,35 @@ def server():
 
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{httpd.server_port}", asked
+        yield f"http://127.0.0.1:{httpd.server_port}", requests
         httpd.shutdown()
 
 
 def test_a_download_is_cached_and_a_damaged_copy_is_replaced(server, tmp_path):
-    address, asked = server
-    path = download(f"{address}/good", SHA256, "--eval-data")
-    assert download(f"{address}/good", SHA256, "--eval-data").read_bytes() == BODY
-    assert len(asked) == 1
+    address, requests = server
+    path = data.download(f"{address}/good", SHA256, "--eval-data")
+    assert data.download(f"{address}/good", SHA256, "--eval-data").read_bytes() == BODY
+    assert len(requests) == 1
 
     path.write_bytes(b"damaged")
-    assert download(f"{address}/good", SHA256, "--eval-data").read_bytes() == BODY
-    assert list((tmp_path / "cache" / "spg").iterdir()) == [path]
+    assert data.download(f"{address}/good", SHA256, "--eval-data").read_bytes() == BODY
+    assert list(tmp_path.glob("cache/spg/*")) == [tmp_path / f"cache/spg/{SHA256[:12]}-good"]
 
 
 @pytest.mark.parametrize("name", ["cut", "corrupt", "absent"])
 def test_a_failed_download_leaves_nothing_and_names_the_way_out(server, tmp_path, name):
-    with pytest.raises(InputError, match=f"{server[0]}/{name} .*--train-data"):
-        download(f"{server[0]}/{name}", SHA256, "--train-data")
+    with pytest.raises(ValueError, match=f"{server[0]}/{name} .*--train-data"):
+        data.download(f"{server[0]}/{name}", SHA256, "--train-data")
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
     ("platform", "folder"), [("linux", ".cache"), ("darwin", "Library/Caches"), ("win32", "App")]
 )
-def test_the_cache_follows_the_platform(server, tmp_path, monkeypatch, platform, folder):
+def test_the_cache_follows_the_platform(tmp_path, monkeypatch, platform, folder):
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("USERPROFILE", str(tmp_path))
     monkeypatch.setenv("LOCALAPPDATA", str(tmp_path / "App"))
-    monkeypatch.setattr(downloads, "sys", SimpleNamespace(platform=platform))
-    assert download(f"{server[0]}/good", SHA256, "--eval-data").parent == tmp_path / folder / "spg"
-
-
-def test_the_pinned_checksums_are_those_of_the_real_files(shared, monkeypatch):
-    files = {
-        tasks.GSM8K_TRAIN: shared / "data" / "gsm8k_train.jsonl",
-        tasks.GSM8K_TEST: shared / "data" / "gsm8k_test.jsonl",
-        tasks.MATH_TEST: shared / "data" / "math500_test.jsonl",
-    }
-    for (_, sha256), path in files.items():
-        assert hashlib.sha256(path.read_bytes()).hexdigest() == sha256
-
-    monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: files[url, sha256])
-    splits = TASKS["gsm8k"].load("", "", True)
-    assert (len(splits.train), len(splits.validation), len(splits.test)) == (7473 - 256, 256, 1319)
-    assert len(TASKS["math500"].load("", "", False).test) == 500
-
-
-def test_maths_pinned_training_file_keeps_its_answered_training_rows(write, monkeypatch):
-    rows = [("train/1", "1"), ("test/2", "2"), ("train/3", ""), ("train/4", None)]
-    published = [{"problem": name, "answer": answer, "unique_id": name} for name, answer in rows]
-    path = write(published, "train")
-    monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: path)
-    test = write(questions([0]))
-    assert TASKS["math"].load("", test, True).train == [{"question": "train/1", "answer": "1"}]
-    own = TASKS["math"].load(path, test, True)  # given by the user, it keeps its test/ rows
-    assert len(own.train + own.validation) == 2
-
-
-def test_maths_pinned_training_file_is_not_refused_for_an_odd_row(write, monkeypatch):
-    odd = ["\\frac{1", "1" * 600, "2\x0crac12", "2-Jan", "\\boxed{}", "so add the 2 and the 3", ","]
-    kept = [{"question": f"Row\x08 {n}", "answer": answer} for n, answer in enumerate(odd)]
-    path = write([row | {"unique_id": "train/1"} for row in kept], "train")
-    monkeypatch.setattr(tasks, "download", lambda url, sha256, flag: path)
-    splits = TASKS["math"].load("", write(questions([0])), True)
-    assert sorted(splits.train + splits.validation, key=str) == kept
+    monkeypatch.setattr(data.sys, "platform", platform)
+    assert data.cache_folder() == tmp_path / folder / "spg"

@@ -1,0 +1,71 @@
+"""A LoRA adapter's two files, as the PEFT library writes and reads them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from spg_support.checkpoint import State, in_pieces, write
+from spg_support.failures import reading
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model.model.transformer."  # what PEFT puts before the names of our layers
+SHAPE = ("r", "lora_alpha", "target_modules")
+
+# PEFT has many options, and gains more. Any but these must be off, or we might load it wrongly.
+HARMLESS = {
+    *SHAPE,
+    *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version"),
+    *("inference_mode", "lora_dropout"),  # They matter only in PEFT's own training.
+    *("megatron_core", "qalora_group_size", "eva_config"),  # They matter only with another option.
+}
+ALLOWED = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    # Other ways to begin an adapter, such as PiSSA and OLoRA, also change the base's weights.
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
+
+
+def read_shape(folder: str | Path) -> dict[str, Any]:
+    """An adapter's rank, alpha and targets. Anything but plain LoRA is refused."""
+    with reading(f"--adapter {folder}"):
+        config = json.loads(Path(folder, CONFIG).read_bytes())
+        for option, value in config.items():
+            if value and option not in HARMLESS and value not in ALLOWED.get(option, []):
+                raise ValueError(f"only plain LoRA loads, and its {option} is {value!r}")
+        return {key: config[key] for key in SHAPE}
+
+
+def read_record(folder: str | Path) -> State:
+    """What an adapter says of itself. One that we did not write gives only its shape."""
+    record = State(fixed={}, lora=read_shape(folder))
+    with reading(f"--adapter {folder}"), safetensors.safe_open(Path(folder, WEIGHTS), "pt") as file:
+        ours = json.loads((file.metadata() or {}).get("spg", "{}"))
+        if ours:
+            record.fixed["--model"] = ours["model"]
+            record.base = ours["base"]
+            record.seen = ours["seen"]
+            record.seen_all = ours["seen_all"]
+    return record
+
+
+def read_weights(folder: str | Path) -> dict[str, Tensor]:
+    with reading(f"--adapter {folder}"):
+        stored = safetensors.torch.load_file(Path(folder, WEIGHTS))
+    return {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
+
+
+def save(folder: Path, state: State, weights: dict[str, Tensor]) -> None:
+    assert state.lora is not None
+    model = state.fixed["--model"]
+    config = {"peft_type": "LORA", "base_model_name_or_path": model or None} | state.lora
+    write(folder / CONFIG, [json.dumps(config).encode()])
+
+    # PEFT would object to keys of ours in its config, so they go in the header of the weights.
+    ours = {"model": model, "base": state.base, "seen": state.seen, "seen_all": state.seen_all}
+    tensors = {PREFIX + name: weight for name, weight in weights.items()}
+    write(folder / WEIGHTS, in_pieces(tensors, {"format": "pt", "spg": json.dumps(ours)}))

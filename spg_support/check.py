@@ -1,0 +1,220 @@
+"""Whether a run is going to work (--check), and whether it is working.
+
+--check makes its updates with a learning rate of 0, and writes no file.
+"""
+
+import math
+import shutil
+import sys
+import time
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from spg_support.data import Splits
+from spg_support.failures import ways_to_save_memory
+from spg_support.gpu import GIB, RANKS
+from spg_support.launch import gather
+from spg_support.show import RANK, excerpt, groups_of, say
+
+GROUPS = 8  # that each rank samples: a trade between the check's time and its certainty
+TEST_PROBLEMS = 8  # that each rank answers, to time a test
+PATIENCE = 5  # rounds of nothing but non-finite updates, after which a run stops
+SILENCE = 10  # rounds with no signal, after which a run says so
+
+
+def fits(trainer: Any, problem: dict) -> bool:
+    """Whether a problem's prompt leaves room for a completion."""
+    # Tokenising is slow and seldom needed: a token holds at least a byte, and a template adds
+    # under 200.
+    most_tokens = len(trainer.task.prompt(problem).encode(errors="replace")) + 200
+    if most_tokens + trainer.settings.gen_length <= trainer.model.context:
+        return True
+    return trainer.fits(trainer.begin(problem, index=0))
+
+
+# ---- While it runs ----
+
+
+def why_no_signal(trainer: Any) -> str:
+    """The likely reason why every group of the latest round had equal rewards."""
+    if not any(c.is_correct or trainer.model.eos_id in c.tokens for c in trainer.rollouts):
+        return f"every answer was cut off at --gen-length {trainer.settings.gen_length}"
+    reward = fmean(c.reward for c in trainer.rollouts)
+    return f"with a mean reward of {reward:.2f}, the task is either mastered or out of reach"
+
+
+def check_health(trainer: Any, rows: list[dict[str, Any]]) -> None:
+    """Speak up about the latest of these rounds, or stop a run that cannot recover."""
+    skipped = rows[-1]["skipped_updates"]
+    if skipped:
+        say(f"Round {len(rows)}: skipped {skipped} update(s) with a non-finite loss or gradient.")
+    if (
+        sum(row["skipped_updates"] for row in rows[-PATIENCE:])
+        == PATIENCE * trainer.settings.updates
+    ):
+        advice = "start a new run with a lower --lr"
+        raise ValueError(f"every update of the last {PATIENCE} rounds was non-finite; {advice}")
+
+    # A round of LLaDA takes minutes, so a run that begins without signal hears of it at once.
+    silent = len(list(takewhile(lambda row: row["no_signal"] == 1, reversed(rows))))
+    if silent == SILENCE or silent == len(rows) == 1:
+        say(f"Warning: the last {silent} round(s) had no signal: {why_no_signal(trainer)}.")
+
+
+# ---- Before it runs ----
+
+
+def try_update(trainer: Any, batch: list) -> float:
+    """Returns the seconds that it took. No advantage is 0, so that no completion is skipped."""
+    batch = [replace(c, advantage=-1.0 if i % 2 else 1.0) for i, c in enumerate(batch)]
+    began = time.perf_counter()
+    figures = dict(trainer.update(batch, round=1, number=0, lr=0.0))
+    if math.isnan(figures["grad_norm"][0]):
+        raise ValueError("--check: an update's loss or gradient is not finite")
+    return time.perf_counter() - began
+
+
+def try_fullest_batches(trainer: Any, asked: Any, data: Splits) -> None:
+    """Run the fullest batches that the run could make of this completion's prompt."""
+    s = trainer.settings
+    width = len(asked.prompt) + s.gen_length
+    per_round = math.ceil(s.prompts / RANKS) * s.group_size
+    per_test = math.ceil(max(len(data.test), len(data.validation)) / RANKS)
+
+    # Memory peaks in a block's first two steps, so the sampler can skip the others.
+    rows = min(max(s.rollout_tokens // width, 1), max(per_round, per_test))
+    trainer.settings = replace(s, denoise_steps=2 * s.gen_length // s.block_length)
+    trainer.write([asked] * rows, seeds=list(range(rows)), is_test=False)
+    trainer.settings = s
+
+    # An update is dearest when every completion runs to its full length. Any tokens will do.
+    rows = min(max(s.batch_tokens // (s.copies * width), 1), per_round)
+    tokens = (asked.prompt * s.gen_length)[: s.gen_length]
+    try_update(trainer, [replace(asked, tokens=tokens, index=i) for i in range(rows)])
+
+
+def try_extremes(trainer: Any, problems: list[dict], data: Splits) -> None:
+    """Long prompts make wide batches. But more short ones fit in a batch, and so more logits."""
+    fitting = [p for p in [*problems, *data.validation, *data.test] if fits(trainer, p)]
+
+    # Tokenising them all would take long, so only a few hundred texts compete at each end.
+    fitting.sort(key=lambda problem: len(trainer.task.prompt(problem).encode(errors="replace")))
+    asked = [trainer.begin(problem, index=0) for problem in fitting[:300] + fitting[-300:]]
+    asked.sort(key=lambda completion: len(completion.prompt))
+
+    try_fullest_batches(trainer, asked[0], data)
+    try_fullest_batches(trainer, asked[-1], data)
+    lengths = f"{len(asked[0].prompt)} and {len(asked[-1].prompt)}"
+    say(f"The fullest batches ran, with the shortest and longest prompts: {lengths} tokens.")
+
+
+def report_signal(trainer: Any) -> float:
+    """Show a group, with signal if any has. Returns the share of groups whose rewards differ."""
+    groups = groups_of(trainer)
+    with_signal = [group for group in groups if len({c.reward for c in group}) > 1]
+
+    shown = (with_signal or groups)[0]
+    say(f"\nOne group, for {excerpt(str(shown[0].problem))}")
+    for completion in shown:
+        say(f"  reward {completion.reward:5.2f}  {excerpt(completion.text)}")
+
+    share = len(with_signal) / len(groups)
+    say(f"Groups with signal, whose rewards differ: {share:.0%} of {len(groups)}\n")
+    return share
+
+
+def report_memory(trainer: Any, room: float | None) -> float | None:
+    """`room` is the GiB that the run could have on its GPU, if it has one."""
+    if room is not None:
+        peak = torch.cuda.max_memory_reserved() / GIB
+        peak, room = max(gather((peak, room)), key=lambda rank: rank[0] - rank[1])  # the fullest
+        say(f"Peak memory: {peak:.1f} GiB of the {room:.1f} that were free on the GPU")
+
+        # Windows and WSL do not fail when the GPU is full. They use the far slower RAM.
+        if peak > room:
+            advice = ways_to_save_memory(trainer.settings)
+            raise ValueError(f"--check: the run spills out of the GPU's memory; {advice}")
+        return peak
+    if sys.platform == "win32":
+        return None
+    import resource  # Windows has none.
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB
+    say(f"Peak memory: {peak:.1f} GiB")
+    return peak
+
+
+def report_hours(s: Any, data: Splits, a_group: float, a_problem: float) -> dict[str, float]:
+    """Scale up the seconds for one group of a round, and for one problem of a test."""
+    validations = math.ceil(s.rounds / s.eval_every) if s.eval_every else 1
+    seconds = {  # A run goes as fast as its busiest rank. The start is validated too.
+        "rounds": s.rounds * math.ceil(s.prompts / RANKS) * a_group,
+        "validation": (validations + 1) * math.ceil(len(data.validation) / RANKS) * a_problem,
+        "tests": 2 * math.ceil(len(data.test) / RANKS) * a_problem,
+    }
+    hours = {part: seconds[part] / 3600 for part in seconds}
+    parts = ", ".join(f"{part} {hours[part]:.3g}" for part in hours)
+    say(f"Projected hours, if answers stay this long: {sum(hours.values()):.3g} ({parts})")
+    return hours
+
+
+def report_disk(trainer: Any) -> float:
+    weights = sum(weight.nbytes for weight in trainer.weights.values())
+    states = trainer.optimizer.state.values()
+    optimizer = sum(tensor.nbytes for state in states for tensor in state.values())
+
+    # A checkpoint has the latest weights and the best, and is written beside its predecessor.
+    # Then there is the adapter, or the tiny model's first weights.
+    needed = (2 * (2 * weights + optimizer) + weights) / GIB
+
+    out = Path(trainer.settings.out).absolute()
+    nearest = next(folder for folder in [out, *out.parents] if folder.exists())
+    free = shutil.disk_usage(nearest).free / GIB
+    say(f"Projected disk: {needed:.3g} GiB for the weights, with {free:.0f} GiB free")
+    if free < needed:
+        raise ValueError("--check: the weights would not fit on the disk; choose another --out")
+    return needed
+
+
+def check(trainer: Any, problems: list[dict], data: Splits) -> dict[str, Any]:
+    """Try each kind of work that the run will do, and report. Returns the same figures."""
+    s = trainer.settings
+    room = None
+    if next(trainer.model.parameters()).is_cuda:
+        room = (torch.cuda.memory_reserved() + torch.cuda.mem_get_info()[0]) / GIB
+
+    # The run's first groups, exactly as it will sample them: a short round with no updates.
+    groups = min(GROUPS, math.ceil(s.prompts / RANKS))
+    trainer.settings = replace(s, rounds=1, prompts=groups * RANKS, updates=0)
+    (metrics,) = trainer.learn(problems)
+    share_with_signal = report_signal(trainer)
+
+    # An update on them. The first one also makes the optimiser's state, so we time the second.
+    trainer.settings = replace(s, out="")  # A loss may keep files in the run's folder.
+    batch = trainer.rollouts[RANK::RANKS]
+    try_update(trainer, batch[:2])
+    a_group = (metrics["seconds"] + s.updates * try_update(trainer, batch)) / groups
+
+    tested = data.test[: TEST_PROBLEMS * RANKS]
+    began = time.perf_counter()
+    trainer.evaluate(tested, "timing a test")
+    a_problem = (time.perf_counter() - began) / math.ceil(len(tested) / RANKS)
+
+    try_extremes(trainer, problems, data)
+    trainer.settings = s
+
+    figures: dict[str, Any] = {"share_with_signal": share_with_signal}
+    figures["peak_gib"] = report_memory(trainer, room)
+    figures["hours"] = report_hours(s, data, a_group, a_problem)
+    figures["disk_gib"] = report_disk(trainer)
+    if share_with_signal:
+        say("\nThe check passed. Run the same command without --check to train.")
+    else:
+        say(f"\nWarning: no group had signal, so it may learn nothing: {why_no_signal(trainer)}.")
+    return figures

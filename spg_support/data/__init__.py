@@ -1,1 +1,0 @@
-"""From files and downloads to sets of problems."""

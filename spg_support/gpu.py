@@ -1,0 +1,107 @@
+"""Which device a run uses, and how many tokens fit on it at once."""
+
+import os
+import subprocess
+from typing import Any
+
+import torch
+
+RANKS = int(os.getenv("WORLD_SIZE", "1"))
+LOCAL_RANK = int(os.getenv("LOCAL_RANK", "0"))  # which of this machine's GPUs is ours
+GIB = 2**30
+LLADA_NEEDS_GIB = 21
+
+
+def device_for(s: Any) -> str:
+    return "cuda" if torch.cuda.is_available() and not s.tiny else "cpu"
+
+
+def has_bf16() -> bool:
+    """torch can emulate bf16 on older GPUs such as the V100, but far too slowly for this."""
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def why_not_llada() -> str | None:
+    """Why this machine cannot train LLaDA-8B, however idle it may be. None if it can."""
+    if not torch.cuda.is_available():
+        return "needs a GPU"
+    total = torch.cuda.get_device_properties(LOCAL_RANK).total_memory / GIB
+    if total < LLADA_NEEDS_GIB:
+        return f"needs a GPU of {LLADA_NEEDS_GIB} GiB, and this one has {total:.1f}"
+    if not has_bf16():
+        return "needs bf16, which this GPU lacks"
+    return None
+
+
+def unusable_gpu() -> str | None:
+    """If the driver shows a GPU that torch cannot use, and nobody has hidden it, say so."""
+    if torch.cuda.is_available() or os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.check_output(command, text=True, timeout=10).splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return None
+    if not listing:
+        return None
+
+    if torch.version.cuda is None:
+        cause = "this torch was built without CUDA, as PyPI's for Windows is"
+    else:
+        cause = f"its driver may be too old for CUDA {torch.version.cuda}"
+    return f"torch cannot use the GPU that nvidia-smi shows ({listing[0]}): {cause}"
+
+
+# ---- Batch sizes. `python -m experiments.speed` checks these sums. ----
+# Shapes: D width, F the feed-forward width, V vocabulary. Activations are bf16, at 2 bytes each.
+
+RESERVE = 1.5 * GIB  # for CUDA's workspaces and NCCL's buffers
+USABLE_SHARE = 0.9  # The allocator loses some memory between tensors of changing sizes.
+MOST_ROLLOUT_TOKENS = 32768  # By then any GPU is busy, and more would only cost memory.
+
+
+def sizes(model: Any) -> tuple[int, int, int]:
+    vocabulary, width = model.wte.weight.shape
+    return width, model.blocks[0].up_proj.out_features, vocabulary
+
+
+def bytes_to_train_on_a_token(model: Any) -> int:
+    """What a forward pass keeps for the backward pass, if at worst the token is scored."""
+    D, F, V = sizes(model)
+    norms = 2 * (4 + 2) * D  # two of them, each with its input in float32 and its output
+    attention = 4 * 2 * D  # queries, keys, values and the result
+    feed_forward = 3 * 2 * F  # the gate before and after its SiLU, and what it multiplies
+    head = 13 * V  # a little over three float32 tensors: the log-probabilities, and two gradients
+    return len(model.blocks) * (norms + attention + feed_forward) + head
+
+
+def bytes_to_sample_a_token(model: Any, s: Any) -> float:
+    """The sampler keeps only one layer's activations at a time, and any cache."""
+    D, F, V = sizes(model)
+    one_layer = 24 * D + 8 * F
+    cache = len(model.blocks) * 2 * 2 * D if s.cache else 0  # keys and values
+
+    # Logits are made for one block of each row. At worst a row has no prompt to share that cost.
+    drawing = 28 * V * s.block_length / s.gen_length
+    return one_layer + cache + drawing
+
+
+def size_batches(model: Any, s: Any, free_bytes: float | None = None) -> None:
+    """Fill in the batch sizes that are 0, and recompute only the passes that would not fit."""
+    if free_bytes is None:
+        torch.cuda.empty_cache()  # What loading has let go of should count as free.
+        free_bytes, _ = torch.cuda.mem_get_info(model.wte.weight.device)
+
+    # Each weight that trains has yet to get a gradient and Adam's two averages, in float32. A pass
+    # also keeps a bf16 copy of it.
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    to_come = trained * (3 * 4 + 2)
+    room = (free_bytes - to_come - RESERVE) * USABLE_SHARE
+
+    # A batch always holds one row, however small its budget. So 1 means one row at a time.
+    to_train = max(int(room / bytes_to_train_on_a_token(model)), 1)
+    to_sample = max(int(room / bytes_to_sample_a_token(model, s)), 1)
+
+    s.batch_tokens = s.batch_tokens or to_train
+    s.rollout_tokens = s.rollout_tokens or min(to_sample, MOST_ROLLOUT_TOKENS)
+    model.recompute_above = 0 if s.recompute else to_train

@@ -1,1 +1,0 @@
-"""From a model's text to a verdict. Start with answers.py."""

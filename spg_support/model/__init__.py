@@ -1,1 +1,0 @@
-"""The network, its weights and adapters, the GPU that holds it, and the Muon optimiser."""
