@@ -22,7 +22,7 @@ HARMLESS = {
     *("inference_mode", "lora_dropout"),  # They matter only in PEFT's own training.
     *("megatron_core", "qalora_group_size", "eva_config"),  # They matter only with another option.
 }
-ALLOWED = {
+ALLOWED: dict[str, list] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     # Other ways to begin an adapter, such as PiSSA and OLoRA, also change the base's weights.

@@ -258,7 +258,7 @@ def from_keywords(task: Any, kind: type, keywords: dict[str, Any], has_model: bo
 
 def for_loading(kind: type, run: str | os.PathLike, model: Any) -> Any:
     """The settings with which to make a stored run's model again. `model` may name its base."""
-    stored = stored_settings(read_state(run, "spg.load"), kind, task=None)
+    stored = stored_settings(read_state(os.fspath(run), "spg.load"), kind, task=None)
     if isinstance(model, str | os.PathLike):
         stored["model"] = os.fspath(model)
     of_model = {name: stored[name] for name in ("model", "tiny", "keep_template")}
