@@ -1,37 +1,31 @@
-"""Time one training round of spg.py beside a baseline that works as the paper's own code does.
+"""Measure what training costs, on a LLaDA with random weights. Nothing is downloaded.
 
-    python -m experiments.speed
+    python -m experiments.speed               a round, beside a baseline like the paper's code
+    python -m experiments.speed --project     the hours of the paper's four runs, on this GPU
+    python -m experiments.speed --memory      the memory that the default batches take, by GPU
 
-Both sides get the same random LLaDA with LoRA, prompts, batch sizes and settings: 256 tokens, 128
-steps, blocks of 32, g = 6, mu = 4, m = 2. With CUDA the model has its real size, in bf16. On a CPU
-it is scaled down, with the vocabulary cut so that the head keeps its 7% of the matrix products.
-Each measurement runs in a fresh process.
+The settings are the paper's: 256 tokens, 128 steps, blocks of 32, g = 6, mu = 4, m = 2. With CUDA
+the model has its real size, in bf16. On a CPU it is scaled down, and only rounds can be timed.
 """
 
 import argparse
 import math
-import sys
 import time
-from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from multiprocessing import get_context
+from functools import partial
 from random import Random
 from statistics import median
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 import spg
-from spg import BlockCache, steps_per_block, valid_tokens
-from spg_support.model import gpu
-from spg_support.model.network import EVERYWHERE, Network
-from spg_support.run.flags import Parser
-from tasks import Splits, Task
+from experiments.tables import print_header, print_row
+from spg_support import gpu
+from spg_support.flags import Parser, as_flag
+from spg_support.gpu import GIB
 
 EOS = 0
 MASK = 1
@@ -41,58 +35,98 @@ REAL_VOCABULARY = 126464
 
 # For a GPU of so many GB, about how many GiB are left once CUDA has started.
 CARDS = {24: 22.0, 40: 39.0, 80: 78.5}
-DEFAULT_CARD = 40
 
 
 @dataclass(frozen=True)
 class Case:
     prompt: int  # tokens
-    answer: int = 0  # the mean place of the first EOS; 0 for none
+    answer: int = 256  # tokens, through the first EOS
     cache: bool = False
     recompute: bool = False
+    is_padded: bool = False  # Real prompts differ in length, which makes attention slower.
 
 
 CASES = {
+    "cache": Case(200, cache=True),
     "exact": Case(200),
     "early-eos": Case(200, answer=78),
-    "cache": Case(200, cache=True),
     "cache-long": Case(1200, cache=True),
     "checkpointing": Case(200, cache=True, recompute=True),
 }
 
-# Rounds, prompt length, and the mean answer length in the paper's Table 9.
-PAPER = {
-    "gsm8k": (1500, 200, 176),
-    "math": (1000, 200, 229),
-    "countdown": (1500, 200, 78),
-    "sudoku": (625, 960, 239),
-}
-TEST_PROBLEMS = {"gsm8k": 1319, "math": 500, "countdown": 256, "sudoku": 256}
-VALIDATION_PROBLEMS = 256
+# ---- The model ----
 
-# ---- The baseline: every step runs, logits are made everywhere, every completion is scored. ----
+
+class Scripted(spg.Network):
+    """Random weights never choose to stop. So we make every answer end after `answer` tokens."""
+
+    answer = spg.Recipe.gen_length
+
+    def forward(
+        self, ids: Tensor, is_real: Any = None, at: Any = spg.EVERYWHERE, cache: Any = None
+    ) -> Tensor:
+        logits = super().forward(ids, is_real, at, cache)
+        if not torch.is_grad_enabled():
+            first_eos = ids.shape[1] - spg.Recipe.gen_length + self.answer - 1
+            columns = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+            logits[..., EOS] = torch.where(columns[at] >= first_eos, 50.0, -50.0)
+        return logits
+
+
+def random_llada(width: int, layers: int, device: str) -> Scripted:
+    """LLaDA's shape at any size, with an adapter whose rank is in proportion."""
+    scale = width / REAL_WIDTH * layers / REAL_LAYERS
+    config = {
+        "d_model": width,
+        "n_layers": layers,
+        "n_heads": max(width // 128, 1),
+        "mlp_hidden_size": 3 * width,
+        "embedding_size": round(REAL_VOCABULARY * scale),  # The head keeps its 7% of the work.
+        "eos_token_id": EOS,
+        "mask_token_id": MASK,
+        "max_sequence_length": 4096,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+    }
+    with torch.device("meta"):
+        model = Scripted(config)
+    model.to(torch.float32 if device == "cpu" else torch.bfloat16)
+    model.to_empty(device=device)
+    model.requires_grad_(False)
+
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.normal_(0, 0.02)
+        else:
+            weight.fill_(1)
+    with torch.device(device):
+        spg.add_lora(model, rank=width // 32, alpha=width / 64)
+    return model
+
+
+# ---- The baseline: every step runs, and logits are made everywhere. ----
 
 
 @torch.no_grad()
-def baseline_generate(model: Any, prompts: list[list[int]], s: spg.Settings) -> Tensor:
-    ids, is_real = spg.pad(model, prompts, [[] for _ in prompts], s.gen_length)
-    first = ids.shape[1] - s.gen_length
-    steps = steps_per_block(s.gen_length, s.denoise_steps, s.block_length)
+def baseline_generate(model: Any, prompts: list[list[int]], s: spg.Recipe) -> Tensor:
+    ids, is_real = spg.lay_out(model, prompts, [[] for _ in prompts], s.gen_length)
+    prompt_width = ids.shape[1] - s.gen_length
+    steps = spg.steps_per_block(s.gen_length, s.steps(is_test=False), s.block_length)
 
-    for start in range(first, ids.shape[1], s.block_length):
+    for start in range(prompt_width, ids.shape[1], s.block_length):
         columns = slice(start, start + s.block_length)
         block = ids[:, columns]
-        for count in spg.reveal_counts(s.block_length, steps):
+        for _ in range(steps):
             logp = model(ids, is_real).float().log_softmax(dim=-1)
 
             # It draws as we do. So it is spared the original's noise on every position.
-            uniform = torch.rand(block.shape, device=ids.device)
-            tokens, confidence = spg.draw(logp[:, columns], s.temperature, uniform, model.mask_id)
+            uniforms = torch.rand(block.shape, device=ids.device)
+            tokens, confidence = spg.draw(logp[:, columns], s.temperature, uniforms, MASK)
 
-            confidence = confidence.masked_fill(block != model.mask_id, -math.inf)
-            kept = confidence.topk(count).indices
+            confidence = confidence.masked_fill(block != MASK, -math.inf)
+            kept = confidence.topk(s.block_length // steps).indices
             block.scatter_(1, kept, tokens.gather(1, kept))
-    return ids[:, first:]
+    return ids[:, prompt_width:]
 
 
 class Everywhere(torch.nn.Module):
@@ -109,416 +143,262 @@ class Everywhere(torch.nn.Module):
         return self.model(ids, is_real).float().log_softmax(dim=-1)[at]
 
 
-def baseline_loss(
-    model: spg.Model, batch: list[spg.Completion], update: spg.Update
-) -> spg.LossValue:
-    s = update.settings
-    logp, is_masked, is_valid = spg.masked_logp(Everywhere(model), batch, update, spg.block_masks)
-    lower = spg.elbo(logp, is_masked, is_valid)
-    upper = spg.eubo(logp, is_masked, is_valid, s.beta)
-    advantages = logp.new_tensor([completion.advantage for completion in batch])
-    objective = spg.sandwich(lower, upper, advantages, is_valid.sum(dim=-1), s.omega)
-    return -objective / update.total_tokens, {}
+def baseline_loss(model: Any, batch: list[spg.Completion], update: spg.Update) -> spg.LossValue:
+    return spg.spg_loss(Everywhere(model), batch, update)
 
 
-# ---- The model ----
+# ---- The parts of a round, and their cost ----
 
 
-def random_llada(width: int, layers: int, device: str) -> Network:
-    """LLaDA's shape at any size, with an adapter whose rank is in proportion."""
-    scale = width / REAL_WIDTH * layers / REAL_LAYERS
-    config = {
-        "d_model": width,
-        "n_layers": layers,
-        "n_heads": max(width // 128, 1),
-        "mlp_hidden_size": 3 * width,
-        "embedding_size": round(REAL_VOCABULARY * scale),  # The head keeps its share of the work.
-        "eos_token_id": EOS,
-        "mask_token_id": MASK,
-        "max_sequence_length": 4096,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 5e5,
-    }
-    with torch.device("meta"):
-        model = Network(config)
-    model.to(torch.float32 if device == "cpu" else torch.bfloat16)
-    model.to_empty(device=device)
-    model.requires_grad_(False)
-
-    for weight in model.parameters():
-        if weight.ndim == 2:
-            weight.normal_(0, 0.02)
-        else:
-            weight.fill_(1)
-    spg.add_lora(model, rank=max(width // 32, 1), alpha=max(width // 64, 1))
-    return model
+def our_generate(model: Any, prompts: list[list[int]], s: spg.Recipe) -> Tensor:
+    steps = s.steps(is_test=False)
+    return spg.generate(model, prompts, s.gen_length, steps, s.block_length, s.temperature, s.cache)
 
 
-def free_on(card: int, model: Network) -> float:
-    """The bytes that a GPU has free once this model is loaded."""
-    return CARDS[card] * gpu.GIB - sum(weight.nbytes for weight in model.parameters())
-
-
-def settings_for(case: Case, flags: argparse.Namespace, model: Network) -> spg.Settings:
-    """What a user gets by default: on this GPU, or without one on the GPU that --gpu names."""
-    s = spg.Settings(denoise_steps=128, cache=case.cache, recompute=case.recompute)
-    s.batch_tokens = flags.batch_tokens
-    s.rollout_tokens = 0
-
-    if flags.device == "cuda":
-        gpu.avoid_cudnn_attention()
-        real = model
-        free = float(gpu.free_bytes())
-    else:
-        real = random_llada(REAL_WIDTH, REAL_LAYERS, "meta")
-        free = free_on(getattr(flags, "gpu", DEFAULT_CARD), real)
-    gpu.fit_to_gpu(real, s, free)
-
-    # Every row has one length, so either all backward passes recompute or none does.
-    one_completion = s.copies * (case.prompt + s.gen_length)
-    largest_pass = max(s.batch_tokens // one_completion, 1) * one_completion
-    model.recompute = largest_pass > real.recompute_above
-    model.recompute_above = 0
-    return s
-
-
-def script_eos(model: Any, first: int) -> None:
-    """Random weights never choose to stop. So a row writes EOS from the place that it names.
-
-    A row's first token is that place, counted from the column `first`.
-    """
-
-    def steer(_: Any, inputs: tuple, logits: Tensor) -> None:
-        if torch.is_grad_enabled():
-            return
-        ids = inputs[0]
-        at = inputs[2] if len(inputs) > 2 else EVERYWHERE
-        places = torch.arange(ids.shape[1], device=ids.device) - first
-        has_ended = places >= ids[:, :1]
-        logits[..., EOS] = torch.where(has_ended[at], 50.0, -50.0)
-
-    model.register_forward_hook(steer)
-
-
-# ---- What is measured ----
-
-
-class Pass(NamedTuple):
-    """The shape of one forward pass."""
-
-    rows: int
-    width: int
-    scored: int  # positions for which logits were made
-    is_cached: bool
-    has_gradient: bool
-
-
-class Cost(NamedTuple):
-    seconds: float
-    flops: float
-    flops_at_8b: float
-    peak_mib: float
-
-
-def peak_memory(device: str) -> float:
-    """The most MiB since the last call: CUDA's allocations, or on Linux the process's memory."""
-    if device == "cuda":
-        torch.cuda.synchronize()
-        peak = torch.cuda.max_memory_allocated() / 2**20
-        torch.cuda.reset_peak_memory_stats()
-        return peak
-
-    try:
-        with open("/proc/self/status") as status:
-            line = next(line for line in status if line.startswith("VmHWM"))
-        with open("/proc/self/clear_refs", "w") as reset:
-            reset.write("5")
-    except OSError:
-        return math.nan
-    return int(line.split()[1]) / 1024
-
-
-def note_passes(model: Any) -> list[Pass]:
-    """From now on, add each of the model's forward passes to the list that is returned."""
-    passes = []
-
-    def note(ids: Tensor, is_real: Any = None, at: Any = None, cache: Any = None) -> None:
-        rows, width = ids.shape
-        scored = ids.numel() if at is None else at[1].numel()
-        is_cached = cache is not None and bool(cache.layers)
-        passes.append(Pass(rows, width, scored, is_cached, torch.is_grad_enabled()))
-
-    model.register_forward_pre_hook(lambda _, inputs: note(*inputs))
-    return passes
-
-
-def count_flops(passes: list[Pass], width: int, layers: int, recompute: bool) -> float:
-    """Replay the passes through a model of any size that holds no data.
-
-    This keeps the counter out of the timing. It also lets it see attention, which it misses in the
-    CPU's fused kernel.
-    """
-    model = random_llada(width, layers, "meta")
-    model.recompute = recompute
-
-    # Passes that differ only in their rows cost what one large pass does, and that is quicker.
-    alike = defaultdict(list)
-    for one in map(Pass._make, passes):
-        alike[one._replace(rows=0, scored=0)].append(one)
-
-    total = 0
-    for kind, some in alike.items():
-        rows = sum(one.rows for one in some)
-        scored = sum(one.scored for one in some)
-        with FlopCounterMode(display=False) as counter:
-            replay(model, kind._replace(rows=rows, scored=scored))
-        total += counter.get_total_flops()
-    return total
-
-
-def without_generators() -> AbstractContextManager:
-    """To recompute, torch 2.5 forks the device's generator. A model with no data has none."""
-    return patch.object(torch.random, "fork_rng", lambda *_, **__: nullcontext())
-
-
-def replay(model: Network, shape: Pass) -> None:
-    ids = torch.ones(shape.rows, shape.width, dtype=torch.long, device="meta")
-    anywhere = ids.new_zeros(shape.scored)
-
-    cache = None
-    if shape.is_cached:
-        heads = model.wte.embedding_dim // model.head_width
-        stored = model.wte.weight.new_zeros(shape.rows, heads, shape.width, model.head_width)
-        layers = {block: (stored, stored) for block in model.blocks}
-        cache = BlockCache(slice(shape.width - spg.Settings.block_length, shape.width), layers)
-
-    with torch.set_grad_enabled(shape.has_gradient), without_generators():
-        logits = model(ids, None, (anywhere, anywhere), cache)
-        if shape.has_gradient:
-            logits.sum().backward()
-
-
-class Stopwatch:
-    """Measures the work in a `with` block. `passes` is the list that `note_passes` adds to."""
-
-    def __init__(self, device: str, passes: list[Pass]) -> None:
-        self.device = device
-        self.passes = passes
-
-    def __enter__(self) -> "Stopwatch":
-        self.passes.clear()
-        peak_memory(self.device)
-        self.began = time.perf_counter()
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        self.peak = peak_memory(self.device)  # With CUDA this also waits for the work to finish.
-        self.seconds = time.perf_counter() - self.began
-        self.passes = self.passes.copy()
-
-    def cost(self, width: int, layers: int, recompute: bool) -> Cost:
-        flops = count_flops(self.passes, width, layers, recompute)
-        flops_at_8b = count_flops(self.passes, REAL_WIDTH, REAL_LAYERS, recompute)
-        return Cost(self.seconds, flops, flops_at_8b, self.peak)
-
-
-def make_prompts(case: Case, count: int, s: spg.Settings) -> list[list[int]]:
-    """Random prompts for `script_eos`. Answers end evenly within 20 tokens of their mean."""
+def make_batch(case: Case, count: int) -> list[spg.Completion]:
+    """Random prompts and answers. No advantage is 0, so the loss can skip none of them."""
     rng = Random(0)
-    prompts = []
-    for index in range(count * s.group_size):
-        end = s.gen_length
-        if case.answer:
-            end = min(case.answer + 8 * (index % s.group_size) - 21, s.gen_length)
-        prompts.append([end, *rng.choices(range(2, 256), k=case.prompt - 1)])
-    return prompts
-
-
-def roll_out(
-    model: Network, prompts: list[list[int]], s: spg.Settings, is_ours: bool
-) -> list[spg.Completion]:
-    lengths = [len(prompt) + s.gen_length for prompt in prompts]
     batch = []
-    for places in spg.micro_batches(lengths, s.rollout_tokens):
-        some = [prompts[i] for i in places]
-        if is_ours:
-            ids = spg.generate(
-                model, some, s.gen_length, s.denoise_steps, s.block_length, s.temperature, s.cache
-            )
-        else:
-            ids = baseline_generate(model, some, s)
-
-        for i, tokens in zip(places, ids.tolist()):
-            advantage = 0.5 if i % 2 else -0.5  # None is 0, so our side skips no completion.
-            batch.append(spg.Completion(prompts[i], valid_tokens(tokens, EOS), advantage, i))
+    for index in range(count):
+        padding = index % 2 if case.is_padded else 0
+        prompt = rng.choices(range(2, 256), k=case.prompt - padding)
+        answer = rng.choices(range(2, 256), k=case.answer)
+        batch.append(spg.Completion(prompt, answer, 0.5 if index % 2 else -0.5, index))
     return batch
 
 
-def measure(case: Case, is_ours: bool, flags: argparse.Namespace) -> dict[str, Cost]:
-    """Run one round. Returns the cost of its rollout, of its updates, and of both."""
-    torch.manual_seed(0)
-    model: Any = random_llada(flags.width, flags.layers, flags.device)
-    script_eos(model, case.prompt)
+@dataclass
+class Cost:
+    seconds: float
+    allocated: float = math.nan  # On a GPU, the peak GiB in tensors,
+    reserved: float = math.nan  # and in torch's allocator, which also holds the gaps between them.
 
-    s = settings_for(case, flags, model)
-    task = Task("speed", lambda *_: Splits([], [], []), str, lambda *_: 0.0, lambda *_: False)
+
+def cost_of(work: Callable[[], object], is_cuda: bool) -> Cost:
+    if is_cuda:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    began = time.perf_counter()
+    work()
+    if not is_cuda:
+        return Cost(time.perf_counter() - began)
+
+    torch.cuda.synchronize()  # A GPU works behind Python's back.
+    seconds = time.perf_counter() - began
+    allocated = torch.cuda.max_memory_allocated() / GIB
+    return Cost(seconds, allocated, torch.cuda.max_memory_reserved() / GIB)
+
+
+class Bench:
+    """One model and its optimiser, on which every measurement is made."""
+
+    def __init__(self, model: Scripted, usable_gib: float, batch_tokens: int = 0) -> None:
+        self.model = model
+        self.is_cuda = model.wte.weight.is_cuda
+        self.batch_tokens = batch_tokens
+        self.real = random_llada(REAL_WIDTH, REAL_LAYERS, "meta")  # It has shapes, but no data.
+        self.use_card(usable_gib)
+
+        # An update needs no task. A first one, and two steps of the sampler, warm up the kernels
+        # and make Adam's state.
+        no_task: Any = None
+        self.trainer = spg.Trainer(no_task, model, spg.TinyTokenizer(), spg.Recipe())
+        warm_up = Case(prompt=50, answer=1, cache=True)
+        self.update(warm_up, count=1)
+        self.roll_out(warm_up, count=1, denoise_steps=16)
+
+    def use_card(self, usable_gib: float) -> None:
+        """From now on, work as a GPU of this size would, and fail where it would."""
+        weights = sum(weight.nbytes for weight in self.real.parameters())
+        self.free_bytes = usable_gib * GIB - weights
+        if self.is_cuda:
+            _, total = torch.cuda.mem_get_info()
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(min(usable_gib * GIB / total, 1.0))
+
+    def settings_for(self, case: Case) -> spg.Settings:
+        """The batch sizes that LLaDA-8B gets by default on the card."""
+        s = spg.Settings(batch_tokens=self.batch_tokens, rollout_tokens=0)
+        s = replace(s, cache=case.cache, recompute=case.recompute)
+        gpu.size_batches(self.real, s, self.free_bytes)
+        self.model.recompute_above = self.real.recompute_above
+        return s
+
+    def roll_out(
+        self, case: Case, count: int, generate: Callable = our_generate, denoise_steps: int = 0
+    ) -> Cost:
+        """Write so many completions."""
+        s = replace(self.settings_for(case), denoise_steps=denoise_steps)
+        parts = spg.cut_to_fit(make_batch(case, count), s.gen_length, s.rollout_tokens)
+        self.model.answer = case.answer
+
+        def write_all() -> None:
+            for part in parts:
+                generate(self.model, [completion.prompt for completion in part], s)
+
+        return cost_of(write_all, self.is_cuda)
+
+    def update(self, case: Case, count: int, loss: spg.Loss = spg.spg_loss, times: int = 1) -> Cost:
+        """Take optimiser steps on so many completions. With a rate of 0, the weights stay."""
+        self.trainer.settings = self.settings_for(case)
+        self.trainer.loss = loss
+        batch = make_batch(case, count)
+
+        def step() -> None:
+            for number in range(times):
+                self.trainer.update(batch, round=1, number=number, lr=0.0)
+
+        return cost_of(step, self.is_cuda)
+
+
+# ---- A round, beside the baseline ----
+
+
+def time_round(bench: Bench, case: Case, prompts: int, is_ours: bool) -> dict[str, Cost]:
+    count = prompts * spg.Recipe.group_size
+    generate = our_generate if is_ours else baseline_generate
     loss = spg.spg_loss if is_ours else baseline_loss
-    trainer = spg.Trainer(task, model, spg.TinyTokenizer(), s, loss)
-    prompts = make_prompts(case, flags.prompts, s)
 
-    # One step beforehand warms up the kernels, and makes Adam's state.
-    trainer.update([spg.Completion(prompts[0], [2] * s.gen_length, 1.0, 0)], 0, 0, lr=0.0)
-    passes = note_passes(model)
-
-    with Stopwatch(flags.device, passes) as rollout_watch:
-        batch = roll_out(model, prompts, s, is_ours)
-    with Stopwatch(flags.device, passes) as update_watch:
-        for number in range(s.updates):
-            trainer.update(batch, 1, number, s.lr)
-
-    # The counting comes last, or it would add to the updates' memory.
-    rollout = rollout_watch.cost(flags.width, flags.layers, model.recompute)
-    update = update_watch.cost(flags.width, flags.layers, model.recompute)
-    return {"rollout": rollout, "update": update, "round": one_after_another(rollout, update)}
+    rollout = bench.roll_out(case, count, generate)
+    updates = bench.update(case, count, loss, times=spg.Recipe.updates)
+    both = Cost(rollout.seconds + updates.seconds, max(rollout.allocated, updates.allocated))
+    return {"rollout": rollout, "update": updates, "round": both}
 
 
-def one_after_another(a: Cost, b: Cost) -> Cost:
-    peak = max(a.peak_mib, b.peak_mib)
-    return Cost(a.seconds + b.seconds, a.flops + b.flops, a.flops_at_8b + b.flops_at_8b, peak)
+def typical(rounds: list[dict[str, Cost]], part: str) -> Cost:
+    """The median time and the highest peak of the repeats."""
+    if not rounds:
+        return Cost(math.nan)
+    seconds = median(costs[part].seconds for costs in rounds)
+    return Cost(seconds, max(costs[part].allocated for costs in rounds))
 
 
-def in_new_process(*arguments: Any) -> dict[str, Cost]:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
+def compare(bench: Bench, cases: list[str], prompts: int, repeats: int, ours_only: bool) -> None:
+    print(f"A round of {prompts} x {spg.Recipe.group_size} completions:")
+    times = ["Baseline, s", "Ours, s", "Times faster"]
+    print_header("Case", "Part", *times, "Baseline, peak GiB", "Ours, peak GiB")
+
+    baselines: dict[Case, list] = {}
+    for name in cases:
+        case = CASES[name]
+        plain = Case(case.prompt, case.answer)
+        baseline_rounds = baselines.setdefault(plain, [])  # Like cases share theirs.
+
+        # The sides take turns, so that a change in the machine's speed falls on both.
+        our_rounds = []
+        for _ in range(repeats):
+            our_rounds.append(time_round(bench, case, prompts, is_ours=True))
+            if not ours_only and len(baseline_rounds) < repeats:
+                baseline_rounds.append(time_round(bench, plain, prompts, is_ours=False))
+
+        for part in ("rollout", "update", "round"):
+            theirs = typical(baseline_rounds, part)
+            ours = typical(our_rounds, part)
+            seconds = [theirs.seconds, ours.seconds, theirs.seconds / ours.seconds]
+            print_row(name, part, *seconds, theirs.allocated, ours.allocated)
 
 
-# ---- Reporting ----
+# ---- The hours of the paper's runs ----
 
-COLUMNS = [
-    "Case",
-    "Part",
-    "Baseline, s",
-    "Ours, s",
-    "Times faster",
-    "Times fewer FLOPs",
-    "The same at 8B",
-    "Our TFLOPs at 8B",
-    "Baseline, peak MiB",
-    "Ours, peak MiB",
+
+@dataclass
+class PaperRun:
+    task: str
+    rounds: int
+    prompt: int  # tokens
+    answer: int  # the mean length, from the paper's Table 9
+    test_problems: int
+    validation_problems: int = 256
+
+
+PAPER_RUNS = [
+    PaperRun("gsm8k", rounds=1500, prompt=200, answer=176, test_problems=1319),
+    PaperRun("math", rounds=1000, prompt=200, answer=229, test_problems=500),
+    PaperRun("countdown", rounds=1500, prompt=200, answer=78, test_problems=256),
+    PaperRun("sudoku", rounds=625, prompt=960, answer=239, test_problems=256),
 ]
 
 
-def compare(flags: argparse.Namespace) -> None:
-    print(f"| {' | '.join(COLUMNS)} |")
-    print("|" + "---|" * len(COLUMNS))
+def project(bench: Bench, prompts: int) -> None:
+    """Time one block and one update, and scale them up. Every block costs as much as the first."""
+    s = spg.Settings()
+    count = prompts * s.group_size
+    print(f"Hours, from one block and one update of {prompts} x {s.group_size} completions:")
+    hours = ["Rounds, h", "Validation, h", "Tests, h", "In all, h"]
+    print_header("Task", "Sampler", "Block, s", "Update, s", "A round, s", *hours)
 
-    baselines: dict[Case, list] = defaultdict(list)  # Cases with like prompts share theirs.
-    for name in flags.cases:
-        case = CASES[name]
-        plain = replace(case, cache=False, recompute=False)
+    block_seconds: dict[Case, float] = {}
+    for run in PAPER_RUNS:
+        update = bench.update(Case(run.prompt, run.answer, is_padded=True), count).seconds
 
-        # The sides take turns, so that a change in the machine's speed falls on both.
-        ours = []
-        for _ in range(flags.repeats):
-            if not flags.ours_only and len(baselines[plain]) < flags.repeats:
-                baselines[plain].append(in_new_process(plain, False, flags))
-            ours.append(in_new_process(case, True, flags))
+        # On average an answer ends in the middle of a block, which is then finished.
+        blocks = min(run.answer + s.block_length / 2, s.gen_length) / s.block_length
 
-        for part in ("rollout", "update", "round"):
-            print_row(name, part, typical(baselines[plain], part), typical(ours, part), flags)
+        exact = Case(run.prompt, answer=s.block_length, is_padded=True)
+        for case in (exact, replace(exact, cache=True)):
+            if case not in block_seconds:
+                block_seconds[case] = bench.roll_out(case, count).seconds
+            block = block_seconds[case]
+            a_round = (blocks * block + s.updates * update) * s.prompts / prompts
 
+            # A test or a validation is an exact rollout, of one completion for each problem.
+            a_problem = blocks * block_seconds[exact] / count
+            validations = 1 + math.ceil(run.rounds / s.eval_every)  # The start has one too.
+            validating = validations * run.validation_problems * a_problem
+            testing = 2 * run.test_problems * a_problem
 
-def print_row(name: str, part: str, theirs: Cost, ours: Cost, flags: argparse.Namespace) -> None:
-    cells = [
-        name,
-        part,
-        f"{theirs.seconds:.1f}",
-        f"{ours.seconds:.1f}",
-        f"{theirs.seconds / ours.seconds:.2f}",
-        f"{theirs.flops / ours.flops:.2f}",
-        f"{theirs.flops_at_8b / ours.flops_at_8b:.2f}",
-        f"{ours.flops_at_8b / 1e12:.0f}",
-        f"{theirs.peak_mib:.0f}",
-        f"{ours.peak_mib:.0f}",
-    ]
-    row = f"| {' | '.join(cells)} |"
-    if flags.device == "cuda":
-        tflops_per_second = ours.flops / ours.seconds / 1e12
-        row += f" {tflops_per_second / flags.peak_tflops:.0%} of peak"
-    print(row, flush=True)
+            parts = [seconds / 3600 for seconds in (run.rounds * a_round, validating, testing)]
+            sampler = "`--cache`" if case.cache else "exact"
+            print_row(run.task, sampler, block, update, a_round, *parts, sum(parts))
 
 
-def versus(pair: tuple, unit: float, digits: int) -> str:
-    """Two figures and their ratio, as table cells. It is here for programs that import it."""
-    theirs, ours = pair
-    return f"{theirs / unit:.{digits}f}, {ours / unit:.{digits}f} | {theirs / ours:.2f}"
+# ---- Memory ----
 
 
-def typical(results: list | None, part: str) -> Cost:
-    """The median of each figure over the repeats."""
-    if not results:
-        return Cost(math.nan, math.nan, math.nan, math.nan)
-    costs = [result[part] for result in results]
-    return Cost._make(median(figures) for figures in zip(*costs))
+def mask_all(rng: Random, length: int, m: int, block_length: int, light: float) -> list[list[bool]]:
+    """The worst case for memory, since every masked token gets logits."""
+    return [[True] * length] * m
 
 
-def project(flags: argparse.Namespace) -> None:
-    """Scale one round up to each of the paper's runs, with its validations and its two tests."""
-    if flags.device == "cuda":
-        print("\nHours on this GPU, from the times measured on it:\n")
-    else:
-        print(f"\nHours by arithmetic, if a GPU sustains half of {flags.peak_tflops} TFLOP/s:\n")
-    print("| Task | Sampler | Rounds | Validation | Tests | In all | Validation's share |")
-    print("|" + "---|" * 7)
-
-    for name, (rounds, prompt, answer) in PAPER.items():
-        exact = in_new_process(Case(prompt, answer), True, flags)
-        cached = in_new_process(Case(prompt, answer, cache=True), True, flags)
-
-        # Evaluation is an exact rollout of one completion for each problem.
-        a_problem = hours_of(exact["rollout"], flags) / (flags.prompts * spg.Settings.group_size)
-        validations = math.ceil(rounds / spg.Settings.eval_every)
-        validation = validations * VALIDATION_PROBLEMS * a_problem
-        tests = 2 * TEST_PROBLEMS[name] * a_problem
-
-        for sampler, costs in [("exact", exact), ("`--cache`", cached)]:
-            a_round = hours_of(costs["round"], flags) / flags.prompts * spg.Settings.prompts
-            parts = [rounds * a_round, validation, tests]
-            cells = " | ".join(f"{hours:.1f}" for hours in [*parts, sum(parts)])
-            print(f"| {name} | {sampler} | {cells} | {validation / sum(parts):.0%} |", flush=True)
+def peak_of(measure: Callable[[], Cost]) -> str:
+    try:
+        cost = measure()
+    except torch.OutOfMemoryError:
+        return "out of memory"
+    return f"{cost.allocated:.1f} ({cost.reserved:.1f})"
 
 
-def hours_of(cost: Cost, flags: argparse.Namespace) -> float:
-    if flags.device == "cuda":
-        return cost.seconds / 3600
-    return cost.flops_at_8b / (flags.peak_tflops * 1e12 / 2) / 3600
+def print_peaks(bench: Bench, card: int, case: Case) -> None:
+    """Fill one pass of the sampler, and then two of the update, as far as the defaults allow."""
+    s = bench.settings_for(case)
+    width = case.prompt + s.gen_length
+    rows = max(s.rollout_tokens // width, 1)
+    completions = max(s.batch_tokens // (s.copies * width), 1)
+    is_recomputed = completions * s.copies * width > bench.model.recompute_above
+
+    # One block of four steps will do. After a block's first two, its memory only falls.
+    one_block = replace(case, answer=s.block_length)
+    rollout = peak_of(partial(bench.roll_out, one_block, rows, denoise_steps=32))
+    worst_loss = partial(spg.spg_loss, masker=mask_all)
+    update = peak_of(partial(bench.update, case, 2 * completions, worst_loss))
+
+    sampler = "`--cache`" if case.cache else "exact"
+    of_update = [s.batch_tokens, completions, "yes" if is_recomputed else "no", update]
+    print_row(f"{card} GB", case.prompt, sampler, s.rollout_tokens, rollout, *of_update)
 
 
-def parse_flags(argv: list[str] | None) -> argparse.Namespace:
-    is_cuda = torch.cuda.is_available()
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.set_defaults(device="cuda" if is_cuda else "cpu")
+def memory(bench: Bench, cards: list[int]) -> None:
+    print("Peak GiB allocated (and reserved), with torch held to each card's memory:")
+    of_update = ["`--batch-tokens`", "Completions a pass", "Recomputed", "Update"]
+    print_header("GPU", "Prompt", "Sampler", "`--rollout-tokens`", "Rollout", *of_update)
+    for card in cards:
+        for prompt in (50, 200, 1200):
+            for cache in (False, True):
+                bench.use_card(CARDS[card])
+                print_peaks(bench, card, Case(prompt, cache=cache, is_padded=True))
 
-    def add_count(flag: str, default: int, help: str) -> None:
-        parser.add_argument(flag, type=count, default=default, help=f"{help} [%(default)s]")
 
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="[all]")
-    add_count("--width", REAL_WIDTH if is_cuda else 128, "the model's: 32, 64 or a multiple of 128")
-    add_count("--layers", REAL_LAYERS if is_cuda else 4, "the model's")
-    add_count("--prompts", 4 if is_cuda else 1, "in the round, with 6 completions each")
-    add_count("--repeats", 1, "of each side, taking turns; the median is shown")
-    add_count("--batch-tokens", 0, "per backward pass, in place of what the GPU would get")
-    parser.add_argument(
-        "--gpu",
-        type=int,
-        choices=CARDS,
-        default=DEFAULT_CARD,
-        help="without CUDA, use the batches of a GPU of this many GB [%(default)s]",
-    )
-    add_count("--peak-tflops", 989, "the GPU's dense bf16 peak; the default is an H100 SXM's")
-    parser.add_argument("--ours-only", action="store_true", help="skip the baseline")
-    parser.add_argument("--project", action="store_true", default=is_cuda, help="project the hours")
-    return parser.parse_args(argv)
+# ---- The command ----
 
 
 def count(text: str) -> int:
@@ -527,24 +407,86 @@ def count(text: str) -> int:
     return int(text)
 
 
+def parse_flags(argv: list[str] | None, is_cuda: bool) -> argparse.Namespace:
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--project", action="store_true", help="project the hours")
+    modes.add_argument("--memory", action="store_true", help="measure the memory")
+
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=CASES, help="the rounds to time [cache exact]")
+    add("--prompts", type=count, help="in a round [on a CPU 1, a GPU 4, with --project 16]")
+    add("--repeats", type=count, help="of each side, taking turns; the median is shown [1]")
+    add("--ours-only", action="store_true", help="skip the baseline")
+    add("--gpu", type=int, choices=CARDS, help="act as a card of so many GB [this one, or 40]")
+    add("--batch-tokens", type=count, default=0, help="in place of what the card would get")
+    add("--width", type=count, default=REAL_WIDTH if is_cuda else 128, help="[%(default)s]")
+    add("--layers", type=count, default=REAL_LAYERS if is_cuda else 4, help="[%(default)s]")
+    flags = parser.parse_args(argv)
+
+    if flags.project or flags.memory:
+        mode = "--project" if flags.project else "--memory"
+        if not is_cuda:
+            parser.error(f"{mode} measures a GPU, and torch finds none")
+        unused = ["cases", "repeats", "ours_only"]
+        if flags.memory:
+            unused.append("prompts")
+        for name in unused:
+            if getattr(flags, name):
+                parser.error(f"{as_flag(name)} does not go with {mode}")
+
+    if flags.width % 128 and flags.width not in (32, 64):
+        parser.error("--width must be 32, 64 or a multiple of 128, to make whole heads")
+    if flags.width * flags.layers < 288:  # The vocabulary must hold the prompts' 256 tokens.
+        parser.error("--width times --layers must be at least 288")
+    if is_cuda:
+        check_gpu(parser, flags)
+    return flags
+
+
+def can_act_as(card: int) -> bool:
+    """A GPU with a little less free than is usual, such as 78.3 GiB, still stands for its class."""
+    free, _ = torch.cuda.mem_get_info()
+    return free / GIB > CARDS[card] - 0.5
+
+
+def check_gpu(parser: Parser, flags: argparse.Namespace) -> None:
+    reason = gpu.why_not_llada()
+    if reason:
+        parser.error(f"LLaDA-8B {reason}; to use the CPU, set CUDA_VISIBLE_DEVICES=")
+    card = flags.gpu or min(CARDS)
+    if not can_act_as(card):
+        parser.error(f"this GPU has less memory free than a card of {card} GB")
+
+
 def main(argv: list[str] | None = None) -> None:
-    flags = parse_flags(argv)
-    has_whole_heads = flags.width % 128 == 0 or flags.width in (32, 64)
-    has_tokens_enough = flags.width * flags.layers >= 288  # for the prompts' 256
-    if not (has_whole_heads and has_tokens_enough):
-        sys.exit(
-            "error: --width must be 32, 64 or a multiple of 128, and times --layers at least 288"
-        )
+    is_cuda = torch.cuda.is_available()
+    flags = parse_flags(argv, is_cuda)
 
-    device = f"{torch.get_num_threads()} CPU thread(s)"
-    if flags.device == "cuda":
+    if is_cuda:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # as `load_llada` does
+        free, _ = torch.cuda.mem_get_info()
+        usable_gib = CARDS[flags.gpu] if flags.gpu else free / GIB
+        cards = [flags.gpu] if flags.gpu else [card for card in CARDS if can_act_as(card)]
         device = torch.cuda.get_device_name()
-    size = f"Width {flags.width}, {flags.layers} layers"
-    print(f"{size}, {flags.prompts} x 6 completions, on {device}\n")
+    else:
+        usable_gib = CARDS[flags.gpu or 40]
+        device = f"{torch.get_num_threads()} CPU thread(s)"
+    print(f"Width {flags.width}, {flags.layers} layers, on {device}, torch {torch.__version__}.")
+    print(f"The batches are those of LLaDA-8B in {usable_gib:.1f} GiB.", flush=True)
 
-    compare(flags)
+    torch.manual_seed(0)
+    model = random_llada(flags.width, flags.layers, "cuda" if is_cuda else "cpu")
+    bench = Bench(model, usable_gib, flags.batch_tokens)
+
     if flags.project:
-        project(flags)
+        project(bench, flags.prompts or spg.Recipe.prompts)
+    elif flags.memory:
+        memory(bench, cards)
+    else:
+        prompts = flags.prompts or (4 if is_cuda else 1)
+        cases = flags.cases or ["cache", "exact"]
+        compare(bench, cases, prompts, flags.repeats or 1, flags.ours_only)
 
 
 if __name__ == "__main__":
