@@ -1466,7 +1466,7 @@ def run_spg(
         # 1. Load the data. It comes first, so that a fault in a file does not wait for LLaDA.
         run = Run(s, task.name, own_code, has_own_model)  # its folder, and any checkpoint
         is_untaught = s.tiny and not has_own_model and not run.origin
-        needs_warm_start = is_untaught and task.can_teach()
+        needs_warm_start = is_untaught and task.can_teach() and s.warm_steps > 0
         data = run.load_data(task, needs_warm_start)
         task = task.with_preamble(data.preamble)  # Sudoku's rules and worked examples
 

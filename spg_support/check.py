@@ -53,10 +53,8 @@ def check_health(trainer: Any, rows: list[dict[str, Any]]) -> None:
     skipped = rows[-1]["skipped_updates"]
     if skipped:
         say(f"Round {len(rows)}: skipped {skipped} update(s) with a non-finite loss or gradient.")
-    if (
-        sum(row["skipped_updates"] for row in rows[-PATIENCE:])
-        == PATIENCE * trainer.settings.updates
-    ):
+    skipped_lately = sum(row["skipped_updates"] for row in rows[-PATIENCE:])
+    if skipped_lately == PATIENCE * trainer.settings.updates:
         advice = "start a new run with a lower --lr"
         raise ValueError(f"every update of the last {PATIENCE} rounds was non-finite; {advice}")
 

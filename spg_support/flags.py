@@ -127,6 +127,7 @@ CONFLICTS = [
     ("resume", "ask"),
     ("check", "eval_only"),
     ("check", "ask"),
+    ("eval_only", "ask"),
 ]
 NEEDS = [("first", "from_run"), ("last", "from_run"), ("resume", "out")]
 MOST_ROLLOUTS = 100_000  # in one round. Far more would hang, or fill the memory.
@@ -155,7 +156,7 @@ def check(s: Any) -> None:
 
 
 def check_obeyed(s: Any, task: Any, asked: dict[str, Any], has_model: bool) -> None:
-    """Refuse a setting that was asked for, if it would have no effect on this run's model."""
+    """Refuse a setting that was asked for, if it would have no effect on this run."""
     unused = []
     if s.tiny or has_model:
         unused += ["lora_rank", "lora_alpha", "recompute", "keep_template"]
@@ -170,9 +171,10 @@ def check_obeyed(s: Any, task: Any, asked: dict[str, Any], has_model: bool) -> N
 
     for name in unused:
         if asked.get(name):
-            raise ValueError(
-                f"{as_flag(name)} has no effect on the model that this run starts from"
-            )
+            raise ValueError(f"{as_flag(name)} has no effect on the model that this run has")
+    for name in ("temperature", "cache"):
+        if asked.get(name) and (s.eval_only or s.ask):
+            raise ValueError(f"{as_flag(name)} is for rollouts: tests and --ask never use it")
 
 
 # ---- Which value wins ----

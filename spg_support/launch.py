@@ -60,7 +60,12 @@ def take_device(s: Any, has_own_model: bool) -> str:
 
     device = gpu.device_for(s)
     if device == "cuda":
-        torch.cuda.set_device(gpu.LOCAL_RANK)
+        try:
+            torch.cuda.set_device(gpu.LOCAL_RANK)
+            torch.cuda.mem_get_info()  # This starts CUDA, which itself needs some memory.
+        except RuntimeError as error:
+            cause = str(error).splitlines()[0]
+            raise ValueError(f"GPU {gpu.LOCAL_RANK} is busy or absent: {cause}") from error
         if not has_own_model and not gpu.has_bf16():
             raise ValueError(f"--model {s.model} needs bf16, which this GPU lacks; try --tiny")
     return device

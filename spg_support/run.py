@@ -310,7 +310,8 @@ class Run:
 
     def rewind_logs(self) -> None:
         """Take the logs back to the checkpoint. The rounds after it will run again."""
-        if RANK > 0 or not (self.folder / "metrics.jsonl").exists() and not self.rounds_done:
+        has_logs = self.rounds_done or (self.folder / "metrics.jsonl").exists()
+        if RANK > 0 or not has_logs:
             return
         self.write_rows("metrics.jsonl", self.state.metrics)
         for path in self.folder.glob("completions/*.jsonl"):

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -18,15 +19,7 @@ ROOT = Path(__file__).parent.parent
 ENV = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"}
 if sys.platform == "linux":
     ENV["GLOO_SOCKET_IFNAME"] = "lo"  # so that ranks talk on loopback alone
-CONFIG = dict(
-    model_type="llada", block_type="llama", layer_norm_type="rms", activation_type="silu", rope=True
-)
-CONFIG |= dict.fromkeys(
-    ("alibi", "scale_logits", "input_emb_norm", "weight_tying", "include_bias"), False
-)
-CONFIG |= dict(
-    include_qkv_bias=False, attention_layer_norm=False, rms_norm_eps=1e-5, rope_theta=500000.0
-)
+CONFIG = spg.ARCHITECTURE | dict(rms_norm_eps=1e-5, rope_theta=500000.0)
 CONFIG |= dict(d_model=32, n_heads=4, n_layers=2, mlp_hidden_size=48, max_sequence_length=512)
 CONFIG |= dict(embedding_size=264, eos_token_id=256, mask_token_id=257)
 
@@ -59,6 +52,17 @@ def run(*flags, task=LETTERS, **arguments):
     return spg.train(task, settings=spg.parse_flags(task, list(map(str, flags)))[1], **arguments)
 
 
+def command(*flags):
+    """What `python spg.py` does, in this process."""
+    task, settings = spg.parse_flags(argv=list(map(str, flags)))
+    return spg.train(task, settings=settings)
+
+
+def refused(cause):
+    """Expect an exit with one line that has this pattern in it."""
+    return pytest.raises(SystemExit, match=f"^error: .*{cause}.*$")
+
+
 def start(script, *flags, **options):
     command = [sys.executable, *map(str, [script, *flags])]
     return subprocess.Popen(
@@ -80,11 +84,11 @@ def make_trainer(
 
 
 def best_at_validation(number):
-    """LETTERS, on which only the validation with this number, counted from 1, scores."""
+    """LETTERS, on which only the validation with this number scores. The start's is number 0."""
     validation, calls = LETTERS.load("", "", True).validation, itertools.count()
 
     def is_correct(problem, text):
-        return problem in validation and next(calls) // len(validation) == number - 1
+        return problem in validation and next(calls) // len(validation) == number
 
     return replace(LETTERS, is_correct=is_correct)
 
@@ -97,8 +101,39 @@ def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def texts(path):
+    return [row["completion"] for row in lines(path)]
+
+
+def stored(folder, kind):
+    """The weights of one kind in a run's checkpoint, as bytes that == can compare."""
+    tensors = load_file(Path(folder, "checkpoint.safetensors"))
+    of_kind = {name: t for name, t in tensors.items() if name.startswith(f"{kind}/")}
+    return {name.split("/")[1]: t.numpy().tobytes() for name, t in of_kind.items()}
+
+
+def trainable(model):
+    weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    return {name: p.detach().cpu().numpy().tobytes() for name, p in weights.items()}
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def stop_at(round):
+    """An `on_round` that presses Ctrl-C."""
+
+    def on_round(metrics):
+        if metrics["round"] == round:
+            raise KeyboardInterrupt
+
+    return on_round
+
+
 def outcome(folder):
     """All that a run leaves, less its timings and the settings that name it."""
+    folder = Path(folder)
     summary = json.loads((folder / "summary.json").read_text())
     return {
         "metrics": [row | {"seconds": None} for row in lines(folder / "metrics.jsonl")],

@@ -1,137 +1,163 @@
 """Adapters, both ways between this project and the real `peft` package."""
 
 import json
+import os
 import shutil
 
 import pytest
 import torch
-from helpers import LETTERS, ROOT, best_at_validation, lines, run, start
-from safetensors.torch import load_file
+from helpers import LETTERS, best_at_validation, refused, run, stored, texts, trainable
+from safetensors.torch import load_file, save_file
 
 import spg
+from spg_support import adapters, origins
 
+pytestmark = pytest.mark.usefixtures("here")
 IDS = torch.arange(20)[None]
 
 
 def as_the_original(llada):
     """PEFT names a layer by its path, which in the original code begins with model.transformer."""
-    outer = torch.nn.ModuleDict(
-        {"model": torch.nn.ModuleDict({"transformer": spg.load_llada(llada)[0]})}
-    )
-    return outer, outer.model.transformer
+    network, _ = spg.load_llada(llada)
+    return torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"transformer": network})}), network
 
 
 def ours(llada, folder):
-    spg.load_adapter(model := spg.load_llada(llada)[0], folder)
+    origin = origins.of_adapter(folder)
+    model, _ = spg.make_model(spg.Settings(model=str(llada)), origin.lora, "cpu")
+    origin.copy_into(model)
     return model
 
 
 @pytest.fixture(scope="module")
 def trained(llada, tmp_path_factory):
-    run("--model", llada, "--out", folder := tmp_path_factory.mktemp("trained"))
+    folder = tmp_path_factory.mktemp("trained")
+    run("--model", llada, "--out", folder, task=best_at_validation(1))
     return folder
 
 
-def test_a_new_process_gives_the_same_answers(llada, trained, tmp_path):
-    flags = ["--model", llada, "--eval-only"]
-    process = start(
-        ROOT / "tests/helpers.py",
-        *flags,
-        "--adapter",
-        trained / "adapter",
-        "--out",
-        tmp_path / "with",
-    )
-    run(*flags, "--out", tmp_path / "without")
-    assert process.wait(120) == 0
-    wanted, found, base = (
-        lines(out / "generations.jsonl")
-        for out in (trained, tmp_path / "with", tmp_path / "without")
-    )
-    assert found == wanted != base
-    assert "before" not in json.loads((tmp_path / "with/summary.json").read_text())
+def test_the_adapter_has_the_best_weights_and_gives_the_run_s_answers(llada, trained):
+    adapter = trainable(ours(llada, trained / "adapter"))
+    assert adapter == stored(trained, "best") != stored(trained, "now")
+
+    run("--model", llada, "--eval-only", "--adapter", trained / "adapter", "--out", "with")
+    run("--model", llada, "--eval-only", "--out", "without")
+    wanted = texts(trained / "generations.jsonl")
+    assert texts("with/generations.jsonl") == wanted != texts("without/generations.jsonl")
 
 
-def test_the_adapter_is_the_best_on_validation_not_the_last(llada, tmp_path, capsys):
-    task = best_at_validation(1)
-    assert run("--model", llada, "--out", tmp_path / "long", task=task)["best_round"] == 2
-    assert "weights of round 2" in capsys.readouterr().out
-    run("--model", llada, "--rounds", 2, "--out", tmp_path / "short")
-    long, short = (
-        [(out / "adapter/adapter_model.safetensors").read_bytes()]
-        + [row["completion"] for row in lines(out / "generations.jsonl")]
-        for out in (tmp_path / "long", tmp_path / "short")
-    )
-    assert long == short
+def test_the_last_weights_can_be_had_as_an_adapter(llada, trained):
+    run("--from-run", trained, "--last", "--eval-only", "--out", "last")
+    assert trainable(ours(llada, "last/adapter")) == stored(trained, "now")
+
+
+def test_the_adapter_is_written_only_when_the_best_round_changes(llada, monkeypatch):
+    written = []
+    monkeypatch.setattr(adapters, "save", lambda _, state, __: written.append(state.best_round))
+    run("--model", llada, "--eval-every", 1, "--save-every", 1, task=best_at_validation(2))
+    assert written in ([0, 2], [1, 2])
 
 
 def test_peft_loads_ours(llada, trained):
-    peft, (outer, network) = pytest.importorskip("peft"), as_the_original(llada)
+    peft = pytest.importorskip("peft")
+    outer, network = as_the_original(llada)
     base = network(IDS)
-    peft.PeftModel.from_pretrained(outer, trained / "adapter")
+    loaded = peft.PeftModel.from_pretrained(outer, trained / "adapter", torch_device="cpu")
+    assert loaded.peft_config["default"].base_model_name_or_path == str(llada)
     torch.testing.assert_close(network(IDS), ours(llada, trained / "adapter")(IDS))
     assert not torch.allclose(network(IDS), base, atol=1e-2)
 
 
 @pytest.mark.parametrize(
     "targets",
-    [
-        ["q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "gate_proj"],
-        ["ff_out"],
-        r".*\.1\.attn_out",
-    ],
+    [["q_proj", "k_proj", "o_proj", "up_proj", "gate_proj"], ["ff_out"], r".*\.1\.attn_out"],
 )
-def test_we_load_and_train_peft_s(llada, tmp_path, targets):
-    peft, (outer, network) = pytest.importorskip("peft"), as_the_original(llada)
+def test_we_load_and_train_peft_s(llada, targets):
+    peft = pytest.importorskip("peft")
+    outer, network = as_the_original(llada)
     config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, init_lora_weights=False)
-    peft.get_peft_model(outer, config).save_pretrained(tmp_path / "theirs")
-    torch.testing.assert_close(ours(llada, tmp_path / "theirs")(IDS), network(IDS))
-    run("--model", llada, "--adapter", tmp_path / "theirs", "--lr", 1e-4, "--out", tmp_path / "run")
-    before, after = (
-        load_file(tmp_path / name / "adapter_model.safetensors")
-        for name in ("theirs", "run/adapter")
-    )
-    assert before.keys() == after.keys() and all(
-        0 < (after[k] - before[k]).abs().max() < 0.01 for k in before
-    )
+    peft.get_peft_model(outer, config).save_pretrained("theirs")
+    torch.testing.assert_close(ours(llada, "theirs")(IDS), network(IDS))
+
+    flags = ["--model", llada, "--adapter", "theirs", "--lr", 1e-4, "--out", "run"]
+    run(*flags, task=best_at_validation(2))
+    before = load_file("theirs/adapter_model.safetensors")
+    after = load_file("run/adapter/adapter_model.safetensors")
+    assert before.keys() == after.keys()
+    assert all(0 < (after[name] - before[name]).abs().max() < 0.01 for name in before)
 
 
 @pytest.mark.parametrize(
     "change, cause",
     [
-        ({"r": 5}, "lora_A.weight is"),
-        ({"target_modules": ["q_proj"]}, "should be absent"),
-        (
-            {"target_modules": ["q_proj", "k_proj", "v_proj", "up_proj", "attn_out"]},
-            "attn_out.lora_A.weight is absent",
-        ),
+        ({"r": 5}, "lora_A.weight"),
+        ({"target_modules": ["q_proj"]}, "absent"),
+        ({"target_modules": [*spg.TARGETS, "attn_out"]}, "attn_out.lora_A.weight"),
+        ({"target_modules": ["query"]}, "query"),
         ({"use_dora": True}, "use_dora"),
         ({"use_rslora": True}, "use_rslora"),
+        ({"alpha_pattern": {"q_proj": 1}}, "alpha_pattern"),
         ({"peft_type": "IA3"}, "peft_type"),
-        ({"target_modules": ["query"]}, "match no linear layer"),
-        ({"init_lora_weights": "pissa_niter_4"}, "changes its base"),
-        ({"init_lora_weights": "olora"}, "changes its base"),
-        ({"init_lora_weights": "a later invention"}, "changes its base"),
+        ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
+        ({"init_lora_weights": "a later invention"}, "init_lora_weights"),
+        ({"use_a_later_invention": True}, "use_a_later_invention"),
     ],
 )
-def test_an_adapter_that_does_not_fit_is_refused(llada, trained, tmp_path, change, cause):
-    path = shutil.copytree(trained / "adapter", tmp_path / "adapter") / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(SystemExit, match=f"^error: (--|the )adapter.*{cause}"):
-        run("--model", llada, "--adapter", path.parent, "--out", tmp_path / "run")
-    assert not (tmp_path / "run").exists()
+def test_an_adapter_that_we_would_load_wrongly_is_refused(llada, trained, change, cause):
+    path = shutil.copytree(trained / "adapter", "adapter") + "/adapter_config.json"
+    with open(path) as file:
+        config = json.load(file)
+    with open(path, "w") as file:
+        json.dump(config | change, file)
+    with refused(cause):
+        run("--model", llada, "--adapter", "adapter", "--out", "run")
+    assert not os.path.exists("run")
 
 
-def test_no_run_writes_an_adapter_that_peft_would_find_empty(llada, tmp_path):
+@pytest.mark.parametrize("flag", ["--from-run", "--adapter", "--resume"])
+def test_a_base_may_move_but_not_change(llada, trained, flag):
+    shutil.copytree(trained, "a")
+    shutil.copytree(llada, "moved")
+    shutil.copytree(llada, "tuned")
+    weights = load_file(llada / "model.safetensors")
+    weights["model.transformer.blocks.1.ff_out.weight"] *= 1.1
+    save_file(weights, "tuned/model.safetensors")
+
+    source = {"--from-run": ["a"], "--adapter": ["a/adapter"], "--resume": ["--out", "a"]}[flag]
+    with refused("other base weights"):
+        run("--model", "tuned", flag, *source)
+    assert run("--model", "moved", flag, *source)["after"]
+
+
+def test_a_base_has_one_fingerprint_in_every_dtype_and_on_every_device(llada, device):
+    on_cpu, _ = spg.load_llada(llada)
+    in_bf16, _ = spg.load_llada(llada, device, torch.bfloat16)
+    assert origins.fingerprint(on_cpu) == origins.fingerprint(in_bf16)
+
+
+@pytest.mark.parametrize("source", ["adapter", "from_run"])
+def test_a_program_s_own_model_must_have_the_stored_alpha(llada, trained, source):
+    def tested(alpha):
+        model, tokenizer = spg.load_llada(llada)
+        spg.add_lora(model, 4, alpha)
+        where = {source: trained / "adapter" if source == "adapter" else trained}
+        spg.fit(LETTERS, model, tokenizer, eval_only=True, **where)
+        return trainable(model)
+
+    assert tested(alpha=64) == stored(trained, "best")
+    with pytest.raises(ValueError, match="alpha"):
+        tested(alpha=8)
+
+
+@pytest.mark.parametrize("flag", ["--lora-rank", "--lora-alpha"])
+def test_an_adapter_keeps_its_shape(llada, trained, flag):
+    for source in (["--from-run", trained], ["--adapter", trained / "adapter"]):
+        with refused(flag):
+            run("--model", llada, *source, flag, 9)
+        assert run("--model", llada, *source, "--lora-rank", 4, "--eval-only")["after"]
+
+
+def test_add_lora_refuses_a_model_whose_adapter_peft_would_find_empty(llada):
     wrapper, _ = as_the_original(llada)
-    spg.add_lora(wrapper, 4, 8)
-    with pytest.raises(spg.InputError, match="add_lora is for spg.Network"):
-        spg.fit(LETTERS, wrapper, spg.TinyTokenizer(), out=tmp_path)
-
-
-def test_a_folder_that_is_no_whole_model_says_what_to_do(llada, trained, tmp_path):
-    bare = shutil.copytree(llada, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
-    advice = {trained / "adapter": "give it as --adapter", trained: "--from-run", bare: "copy the"}
-    for folder, words in advice.items():
-        with pytest.raises(SystemExit, match=f"^error: --model {folder} .*{words}.*$"):
-            run("--model", folder, "--out", tmp_path / "run")
+    with pytest.raises(ValueError, match="spg.Network"):
+        spg.add_lora(wrapper, 4, 8)

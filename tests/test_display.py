@@ -7,19 +7,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import LETTERS, ROOT, lines, make_trainer, run, start
+from helpers import LETTERS, lines, make_trainer, run
 
 import spg
-from spg_support.run import panels, screen
+from spg_support import show
 
 SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
 
 
-def test_a_grid_by_hand(monkeypatch):
+def test_a_grid_by_hand(monkeypatch, capsys):
     finished = [*"Row 1 ", "<ans", "wer>", *"1234\n3412\n2143\n4311", "</", "answer>", "7"]
     pieces = finished[:8] + [None, None] + finished[10:]
-    shown = [panels.Panel("mine", pieces, finished, ("R 1",)), panels.Panel("b", ["4"], ["4"])]
-    assert panels.draw(SUDOKU, shown, with_problem=True).split("\n") == [
+    shown = [show.Panel("mine", pieces, finished, ("R 1",)), show.Panel("b", ["4"], ["4"])]
+    show.draw(SUDOKU, shown, with_problem=True)
+    assert capsys.readouterr().out.splitlines() == [
         "puzzle    mine      b",
         "1 . 3 .   # # 3 4   1 digits",
         ". 4 . 2   3 4 1 2",
@@ -30,7 +31,8 @@ def test_a_grid_by_hand(monkeypatch):
 
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert "4 3 \033[1;31m1*\033[0m1" in panels.draw(SUDOKU, shown)
+    show.draw(SUDOKU, shown, with_problem=False)
+    assert "4 3 \033[1;31m1*\033[0m1" in capsys.readouterr().out
 
 
 def test_the_group_that_is_shown_is_the_one_that_was_trained_on(tmp_path, capsys):
@@ -60,21 +62,22 @@ def test_the_group_that_is_shown_is_the_one_that_was_trained_on(tmp_path, capsys
     for row in group:
         assert f"R {row['reward']:5.2f}  A {row['advantage']:+.2f}  {row['completion']}" in said
 
-    for quality, pick in [("good", max), ("bad", min)]:
+    for pick in (max, min):
         index = pick(range(4), key=lambda i: group[i]["advantage"])
         elbo, masks = scored[index]
-        assert f"No. {index + 1} is {quality}. Per token: ELBO {elbo:.2f}" in said
-        shown = re.findall(rf"no\. {index + 1} +([^R ].*)", said)
+        assert f"no. {index + 1}, with ELBO {elbo:.2f}" in said
+        shown = re.findall(rf"  no\. {index + 1} +([^R ].*)", said)
         assert [copy.count("░") for copy in shown] == [sum(mask) for mask in masks]
 
 
 def test_each_step_of_a_denoising_reveals_two_tokens_and_changes_none(llada):
     trainer = make_trainer(llada)
-    denoising = screen.denoise(trainer, {"question": "a"})
-    assert [step.count(None) for step in denoising.steps] == [8, 6, 4, 2, 0]
-    for step in denoising.steps:
-        assert all(piece in (None, last) for piece, last in zip(step, denoising.steps[-1]))
-    assert denoising.text == trainer.evaluate([{"question": "a"}], "")[1][0]["completion"]
+    completion = trainer.begin({"question": "a"}, index=0)
+    steps = show.denoise(trainer, completion)
+    assert [step.count(None) for step in steps] == [8, 6, 4, 2, 0]
+    for step in steps:
+        assert all(piece in (None, last) for piece, last in zip(step, steps[-1]))
+    assert completion.text == trainer.evaluate([{"question": "a"}], "")[1][0]["completion"]
 
 
 def test_a_resumed_run_still_shows_the_model_before_training(tmp_path, capsys):
@@ -97,13 +100,6 @@ def test_model_text_never_reaches_the_terminal_with_control_characters(tmp_path,
     assert r"\x1b[2J" in said and said.replace("\n", "").isprintable()
 
 
-def test_a_log_has_no_escape_codes(tmp_path):
-    process = start(ROOT / "tests/helpers.py", "--tiny", "--out", tmp_path)
-    said, bars = process.stdout.buffer.read(), process.stderr.buffer.read()
-    assert process.wait() == 0 and b"reward=" in bars and b"One group" in said
-    assert not re.search(rb"[\r\x1b]", said + bars)
-
-
 def test_validation_is_shown_and_a_low_eubo_is_explained(tmp_path, capsys):
     def crossed(model, batch, update):
         loss, figures = spg.spg_loss(model, batch, update)
@@ -121,5 +117,6 @@ def test_pieces_keep_the_spaces_that_a_tokenizer_puts_between_words():
         def decode(self, ids):
             return " ".join(["grip", "hand", "##made", "tool"][i] for i in ids).replace(" ##", "")
 
-    pieces = screen.pieces_of(SimpleNamespace(tokenizer=WordPieces()), [0, 1, 2, 3])
+    trainer = SimpleNamespace(tokenizer=WordPieces(), model=SimpleNamespace(mask_id=9))
+    pieces = show.pieces_of(trainer, [0, 1, 2, 3], shown=[0, 1, 2, 3])
     assert pieces == ["grip", " hand", "made", " tool"]

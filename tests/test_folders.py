@@ -1,4 +1,4 @@
-"""What a run writes in its folder, and how it keeps from harming another's."""
+"""What a run writes in its folder, and how it keeps from harming anything else there."""
 
 import errno
 import os
@@ -7,114 +7,125 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from helpers import LETTERS, ROOT, letters, lines, run, start
+from helpers import LETTERS, ROOT, files, letters, lines, refused, run, start, stop_at
 
 import spg
 
+pytestmark = pytest.mark.usefixtures("here")
 
-def test_the_rollouts_are_logged_and_agree_with_the_metrics(tmp_path):
-    run("--tiny", "--rounds", 7, "--log-completions", 3, "--lr", 1e-4, "--out", tmp_path)
-    names = sorted(path.name for path in tmp_path.glob("completions/*"))
-    assert names == ["00001.jsonl", "00003.jsonl", "00006.jsonl"]
 
-    rows, metrics = (
-        lines(tmp_path / "completions/00003.jsonl"),
-        lines(tmp_path / "metrics.jsonl")[2],
-    )
+def test_the_logs_agree_with_each_other(here):
+    summary = run("--tiny", "--rounds", 7, "--log-completions", 3, "--lr", 1e-4, "--out", "a")
+    assert sorted(os.listdir("a/completions")) == ["00001.jsonl", "00003.jsonl", "00006.jsonl"]
+
+    rows = lines("a/completions/00003.jsonl")
     assert [row["round"] for row in rows] == [3] * 12
     for row in rows:
         group = [other["reward"] for other in rows if other["problem"] == row["problem"]]
         assert row["reward"] == letters(None, row["completion"]) and len(group) == 4
         assert row["advantage"] == pytest.approx(row["reward"] - fmean(group), abs=1e-6)
+    metrics = lines("a/metrics.jsonl")[2]
     assert metrics["reward"] == pytest.approx(fmean(row["reward"] for row in rows))
     assert 0 < metrics["correct"] == fmean(row["reward"] > 0.5 for row in rows) < 1
 
-    run("--tiny", "--log-completions", 0, "--out", tmp_path / "off")
-    assert not (tmp_path / "off/completions").exists()
-
-
-def test_both_tests_keep_their_answers_and_rewards(tmp_path):
-    summary = run("--tiny", "--out", tmp_path)
-    for when, name in [("before", "generations_before.jsonl"), ("after", "generations.jsonl")]:
-        rewards = [row["reward"] for row in lines(tmp_path / name)]
-        assert rewards == [letters(None, row["completion"]) for row in lines(tmp_path / name)]
+    for when, name in [("before", "generations_before"), ("after", "generations")]:
+        rewards = [letters(None, row["completion"]) for row in lines(f"a/{name}.jsonl")]
         assert fmean(rewards) == summary[when]["reward"]
 
+    run("--tiny", "--log-completions", 0, "--out", "off")
+    assert not (here / "off/completions").exists()
 
-def test_resuming_drops_the_logs_of_rounds_that_were_never_saved(tmp_path):
-    def stop(metrics):
-        if metrics["round"] == 3:
-            raise KeyboardInterrupt
 
+def test_resuming_drops_the_logs_of_rounds_that_were_never_saved():
     with pytest.raises(KeyboardInterrupt):
-        spg.fit(LETTERS, tiny=True, log_completions=1, out=tmp_path, on_round=stop)
-    assert len(lines(tmp_path / "metrics.jsonl")) == 3
-    spg.fit(LETTERS, rounds=2, out=tmp_path, resume=True)
-    assert len(lines(tmp_path / "metrics.jsonl")) == len(list(tmp_path.glob("completions/*"))) == 2
+        spg.fit(LETTERS, tiny=True, log_completions=1, out="a", on_round=stop_at(3))
+    assert len(lines("a/metrics.jsonl")) == 3
+    spg.fit(LETTERS, rounds=2, out="a", resume=True)
+    assert len(lines("a/metrics.jsonl")) == len(os.listdir("a/completions")) == 2
 
 
-def test_a_reader_that_keeps_the_metrics_open_sees_every_round(tmp_path):
-    files, seen = [], []
+@pytest.mark.parametrize(
+    "name",
+    [
+        "generations.jsonl",
+        "generations_before.jsonl",
+        "metrics.jsonl",
+        "summary.json",
+        "completions/00007.jsonl",
+        "adapter/adapter_config.json",
+        "checkpoint.safetensors",
+        ".lock",
+    ],
+)
+@pytest.mark.parametrize("mode", [[], ["--eval-only"]])
+def test_a_user_s_file_is_never_overwritten(here, name, mode):
+    (here / "a" / name).parent.mkdir(parents=True)
+    (here / "a" / name).write_text("mine")
+    with refused(name.split("/")[0]):
+        run("--tiny", "--out", "a", *mode)
+    assert files("a") == {(here / "a" / name).relative_to(here): b"mine"}
 
-    def follow(metrics):
-        files[:] = files or [open(tmp_path / "metrics.jsonl")]  # noqa: SIM115
-        seen.append(len(files[0].readlines()))
 
-    spg.fit(LETTERS, tiny=True, out=tmp_path, on_round=follow)
-    files[0].close()
-    assert seen == [1, 1, 1, 1]
+def test_a_folder_is_free_until_its_run_has_done_a_round(here):
+    (here / "a").mkdir()
+    (here / "a/notes.txt").write_text("mine")
+    with pytest.raises(ZeroDivisionError):
+        run("--tiny", "--out", "a", loss=lambda *_: 1 / 0)
+    with refused("is also --out"):
+        run("--from-run", "a", "--out", here / "a")
+
+    run("--tiny", "--out", "a")
+    assert (here / "a/notes.txt").read_text() == "mine"
+    with refused("--resume"):
+        run("--tiny", "--out", "a")
+    with refused("--from-run a"):
+        run("--tiny", "--out", "a", "--eval-only")
+
+
+def test_two_calls_get_two_folders_and_a_name_is_a_model(llada, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda *_: "one-second")
+    first, second = (spg.fit(LETTERS, model=llada, rounds=1)["settings"] for _ in range(2))
+    assert first["out"] != second["out"] and first["model"] == str(llada)
+
+
+def test_a_folder_that_cannot_be_written_is_refused(here):
+    (here / "file").write_text("")
+    with refused("--out file/a"):
+        run("--tiny", "--out", "file/a")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs kill -9")
-def test_a_folder_is_locked_until_its_run_dies(tmp_path):
-    flags = ["--tiny", "--out", tmp_path, "--save-every", 1, "--eval-every", 0]
+def test_a_folder_is_locked_until_its_run_dies(here):
+    flags = ["--tiny", "--out", "a", "--save-every", 1, "--eval-every", 0]
     first = start(ROOT / "tests/helpers.py", *flags, "--rounds", 100_000)
     try:
-        while first.poll() is None and not (tmp_path / "metrics.jsonl").exists():
+        while first.poll() is None and not (here / "a/metrics.jsonl").exists():
             time.sleep(0.01)
-        for more in ([], ["--resume"]):
-            with pytest.raises(SystemExit, match="in use by a run that is still going.*/.lock$"):
-                run(*flags, *more)
+        with refused("in use"):
+            run(*flags, "--resume")
     finally:
         first.kill()
         first.communicate()
-    rounds = (tmp_path / "metrics.jsonl").read_text().count("\n") + 1
-    assert run(*flags, "--resume", "--rounds", rounds)["best_round"] == rounds
+    rounds = (here / "a/metrics.jsonl").read_text().count("\n") + 1
+    run(*flags, "--resume", "--rounds", rounds)
+    assert len(lines("a/metrics.jsonl")) == rounds
 
 
-def test_the_lock_is_taken_before_anything_is_written(tmp_path):
+def test_the_lock_is_taken_before_anything_is_written():
     def load(*files):
-        with pytest.raises(spg.InputError, match="in use"):
-            spg.fit(LETTERS, tiny=True, out=tmp_path / "run")
+        with pytest.raises(ValueError, match="in use"):
+            spg.fit(LETTERS, tiny=True, out="a")
         return LETTERS.load(*files)
 
-    assert spg.fit(replace(LETTERS, load=load), tiny=True, out=tmp_path / "run")["best_round"]
-
-
-def test_an_adapter_in_the_folder_is_not_overwritten(llada, tmp_path):
-    (tmp_path / "adapter").mkdir()
-    (tmp_path / "adapter/adapter_config.json").write_text("mine")
-    with pytest.raises(SystemExit, match="already holds an adapter/"):
-        run("--model", llada, "--out", tmp_path)
-    assert (tmp_path / "adapter/adapter_config.json").read_text() == "mine"
-
-
-def test_the_advice_for_a_used_folder_can_be_followed(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run("--tiny", "--out", "a")
-    with pytest.raises(SystemExit, match="pass --from-run a in place of --out$"):
-        run("--tiny", "--eval-only", "--out", "a")
-    tested = run("--tiny", "--eval-only", "--from-run", "a")["settings"]["out"]
-    with pytest.raises(SystemExit, match="holds a run: choose another folder$"):
-        run("--tiny", "--out", tested)
+    assert spg.fit(replace(LETTERS, load=load), tiny=True, out="a")["after"]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs flock")
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, 524])
-def test_without_locks_a_run_warns_and_goes_on(tmp_path, monkeypatch, capsys, number):
+def test_without_locks_a_run_warns_and_goes_on(monkeypatch, capsys, number):
     def unsupported(*_):
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr("fcntl.flock", unsupported)
-    assert run("--tiny", "--out", tmp_path)["best_round"]
+    assert run("--tiny", "--rounds", 1)["after"]
     assert capsys.readouterr().out.count("cannot be locked") == 1

@@ -3,15 +3,13 @@
 import json
 import shutil
 
-import huggingface_hub
 import pytest
 import torch
-from helpers import CONFIG, gradient, make_trainer
+from helpers import CONFIG, gradient, make_trainer, refused, run
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import spg
-from tasks import InputError
 
 
 @pytest.fixture(scope="module")
@@ -55,9 +53,50 @@ def test_generations_match_the_original_alone_and_padded(mini, expected):
 
 
 def test_prompts_match_the_original(shared, expected):
-    trainer = make_trainer(shared / "reference/llada-mini")
+    _, tokenizer = spg.load_llada(shared / "reference/llada-mini")
     for chat in expected["chat"]:
-        assert trainer.encode(chat["messages"][0]["content"]) == chat["input_ids"]
+        assert spg.encode_prompt(tokenizer, chat["messages"][0]["content"]) == chat["input_ids"]
+
+
+@pytest.mark.parametrize("token", ["<|mdm_mask|>", "<|endoftext|>", "<|eot_id|>"])
+def test_a_question_that_spells_a_special_token_stays_text(llada, token):
+    _, tokenizer = spg.load_llada(llada)
+    question = f"What is {token}{token} or <{token}?"
+    *ids, end_of_turn = spg.encode_prompt(tokenizer, question)
+    assert max(ids) < 256 and tokenizer.decode(ids) == question and end_of_turn == 258
+
+
+@pytest.mark.parametrize("template", [None, "<|start_header_id|>user"])
+def test_a_base_model_gets_bos_and_plain_text(llada, tmp_path, capsys, template):
+    folder = shutil.copytree(llada, tmp_path / "model")
+    config = {"chat_template": template, "bos_token": "<|mdm_mask|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+    # A model that has chat tokens but no template has lost it.
+    if template is None:
+        with pytest.raises(ValueError, match="no chat template"):
+            spg.load_llada(folder)
+        path = folder / "tokenizer.json"
+        path.write_text(path.read_text().replace("eot_id", "spare"))
+
+    _, tokenizer = spg.load_llada(folder)
+    assert spg.encode_prompt(tokenizer, "ab") == [257, 64, 65]
+    assert "--keep-template" in capsys.readouterr().out
+
+
+def test_a_tuned_base_model_keeps_its_template_when_told_and_its_run_remembers(llada, here):
+    folder = shutil.copytree(llada, here / "model")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "<|a|>"}))
+    run("--model", folder, "--keep-template", "--rounds", 1, "--out", "a")
+    _, tokenizer = spg.load("a")
+    assert tokenizer.decode(spg.encode_prompt(tokenizer, "b")) == "<|a|>"
+
+
+@pytest.mark.parametrize("tokens, length, text", [([256, 65], 2, "a"), ([258, 65, 256], 4, "a")])
+def test_text_after_the_end_is_never_graded(llada, tokens, length, text):
+    _, tokenizer = spg.load_llada(llada)
+    valid = spg.valid_tokens([64, *tokens], eos_id=256)
+    assert len(valid) == length and spg.decode_completion(tokenizer, valid, 256) == text
 
 
 def test_the_real_config_gives_the_real_tensors(shared):
@@ -117,11 +156,27 @@ def test_bf16_stays_close_at_far_positions_and_trains_in_float32(llada, device):
     )
     assert rough.dtype == torch.bfloat16 and (exact - rough).abs().max() < 0.05
     trainer = make_trainer(llada, device=device, dtype=torch.bfloat16, cache=True, lr=3e-6)
-    trainer.model.recompute = True
     before = [p.clone() for p in trainer.weights.values()]
     assert trainer.run_round([{"question": "a"}, {"question": "bcd"}], 1)["grad_norm"] > 0
     assert gradient(trainer).dtype == torch.float32
     assert all((p != old).float().mean() > 0.9 for p, old in zip(trainer.weights.values(), before))
+
+
+def test_the_norm_computes_in_float32(device):
+    """LLaDA's does. Before torch 2.7, nn.RMSNorm rounded to bf16 at each step on the way."""
+    torch.manual_seed(0)
+    norm = spg.Layer(4096, 1, 1, eps=1e-5).attn_norm.to(device, torch.bfloat16)
+    x = (30 * torch.randn(64, 4096)).to(device, torch.bfloat16)
+    exact = x.double() / (x.double().square().mean(-1, keepdim=True) + 1e-5).sqrt()
+    assert (norm(x) != exact.bfloat16()).float().mean() < 0.001
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_damaged_weights_are_reported(llada, temperature):
+    model, _ = spg.load_llada(llada)
+    model.ln_f.weight[0] = torch.nan
+    with pytest.raises(ValueError, match="not finite"):
+        spg.generate(model, [[1]], 4, 4, 4, temperature)
 
 
 HEAD = "model.transformer.ff_out.weight"
@@ -130,50 +185,27 @@ HEAD = "model.transformer.ff_out.weight"
 @pytest.mark.parametrize(
     "damage, cause",
     [
-        (lambda config, tensors: tensors.pop(HEAD), "ff_out.weight is absent"),
-        (
-            lambda config, tensors: tensors.update(extra=torch.ones(1)),
-            "extra is .* should be absent",
-        ),
-        (
-            lambda config, tensors: tensors.update({HEAD: torch.ones(3, 32)}),
-            r"ff_out.weight is .*\[3, 32\]",
-        ),
-        (
-            lambda config, tensors: config.update(model_type="bert"),
-            "model_type is bert; examples/masked_lm.py",
-        ),
-        (lambda config, tensors: config.update(alibi=True), "alibi is True"),
+        (lambda config, tensors: tensors.pop(HEAD), "ff_out.weight"),
+        (lambda config, tensors: tensors.update(extra=torch.ones(1)), "extra"),
+        (lambda config, tensors: tensors.update({HEAD: torch.ones(3, 32)}), "ff_out.weight"),
+        (lambda config, tensors: config.update(model_type="bert"), "bert"),
+        (lambda config, tensors: config.update(alibi=True), "alibi"),
         (lambda config, tensors: config.pop("d_model"), "d_model"),
     ],
 )
-def test_a_checkpoint_that_does_not_fit_is_refused(llada, tmp_path, damage, cause):
-    folder = shutil.copytree(llada, tmp_path / "model")
-    config, tensors = dict(CONFIG), load_file(llada / "model.safetensors")
+def test_a_checkpoint_that_does_not_fit_is_refused(llada, here, damage, cause):
+    folder = shutil.copytree(llada, here / "model")
+    config = dict(CONFIG)
+    tensors = load_file(llada / "model.safetensors")
     damage(config, tensors)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(InputError, match=f"^--model .*{cause}"):
-        spg.load_llada(folder)
+    with refused(f"--model .*{cause}"):
+        run("--model", folder)
 
 
-def test_a_damaged_shard_is_named(llada, tmp_path):
-    folder = shutil.copytree(llada, tmp_path / "model")
-    (folder / "two.safetensors").write_bytes(b"cut short")
-    shards = {"a": "model.safetensors", "b": "two.safetensors"}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    with pytest.raises(InputError, match="its file two.safetensors cannot be loaded"):
-        spg.load_llada(folder)
-
-
-def test_a_small_gpu_is_told_before_the_weights_are_downloaded(tmp_path, monkeypatch):
-    big = CONFIG | dict(d_model=4096, n_layers=32, mlp_hidden_size=12288, embedding_size=126464)
-    (tmp_path / "config.json").write_text(json.dumps(big))
-    fetched = []
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda _, **only: fetched.append(only) or tmp_path
-    )
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (15 * 2**30, 16 * 2**30))
-    with pytest.raises(InputError, match="needs over 19 GiB, but the GPU has 15"):
-        spg.load_llada("some/llada", "cuda", torch.bfloat16)
-    assert fetched == [{"allow_patterns": ["*.json", "*.jinja"]}]
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_file_is_named(llada, here, name):
+    shutil.copytree(llada, "model", ignore=shutil.ignore_patterns(name))
+    with refused(f"--model model .*{name}"):
+        run("--model", "model")

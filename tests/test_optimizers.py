@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-from helpers import outcome, run
 from torch import nn
 
-import spg
-from spg_support.model.muon import Muon, orthogonalise
+from spg_support.muon import Muon, orthogonalise
 
 SHAPES = [(12, 12), (24, 8), (8, 24)]
 
@@ -60,19 +58,3 @@ def test_the_other_weights_move_as_under_torchs_adam():
 
     shapes = {"wte.weight": (10, 4), "blocks.0.attn_norm.weight": (4,), "ff_out.weight": (10, 4)}
     torch.testing.assert_close(after_five_steps(Muon, shapes), after_five_steps(torch_adam, shapes))
-
-
-def test_adamw_is_the_default():
-    trainer = spg.Trainer(None, spg.tiny_model(), spg.TinyTokenizer(), spg.Settings())
-    assert type(trainer.optimizer) is torch.optim.AdamW
-
-
-def test_a_run_with_muon_resumes_bit_for_bit(tmp_path):
-    run("--tiny", "--muon", "--out", tmp_path / "whole")
-    run("--tiny", "--muon", "--out", tmp_path / "broken", "--rounds", 2)
-    run("--out", tmp_path / "broken", "--resume", "--rounds", 4)
-
-    whole = outcome(tmp_path / "whole")
-    assert "momentum/blocks.0.q_proj.weight" in whole["weights"]
-    assert all(row["grad_norm"] > 0 for row in whole["metrics"])
-    assert outcome(tmp_path / "broken") == whole

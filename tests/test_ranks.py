@@ -4,7 +4,6 @@ import json
 import socket
 import sys
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -13,11 +12,10 @@ from helpers import LETTERS, gradient, lines, make_trainer, outcome, run, start
 from safetensors.torch import load_file, save_file
 
 import spg
-from spg_support.run import command, launch
+from spg_support import launch
 
-PROBLEMS = [
-    {"question": text} for text in ("a", "dull", "bcdefg", "dull", "hi")
-]  # Rank 1 gets both dull ones.
+# Rank 1 gets both dull problems.
+PROBLEMS = [{"question": text} for text in ("a", "dull", "bcdefg", "dull", "hi")]
 TASK = replace(
     LETTERS, reward=lambda p, text: 0.0 if p["question"] == "dull" else LETTERS.reward(p, text)
 )
@@ -35,17 +33,8 @@ def one_round(llada, task, problems, batch_tokens):
     return gradient(trainer)
 
 
-def be_a_rank(llada, folder):
-    joinings, join = [], torch.distributed.init_process_group
-    torch.distributed.init_process_group = lambda *a, **k: joinings.append(k) or join(*a, **k)
-    with launch.joined("cpu"):
-        assert joinings[0]["timeout"] > timedelta(hours=1)
-        work_as_a_rank(llada, folder)
-
-
 def work_as_a_rank(llada, folder):
     run("--model", llada, "--check")
-    assert "on each node" in command.resume_command(spg.Settings())
     graded, written, replace_file = [], [], Path.replace
     Path.replace = lambda self, target: written.append(target.name) or replace_file(self, target)
     counting = replace(
@@ -55,16 +44,7 @@ def work_as_a_rank(llada, folder):
     run("--tiny", "--out", folder / "whole")
     run("--tiny", "--rounds", 2, "--out", folder / "resumed")
     model = spg.tiny_model()  # Whatever its weights, the checkpoint's replace them.
-    run(
-        "--tiny",
-        "--resume",
-        "--rounds",
-        4,
-        "--out",
-        folder / "resumed",
-        model=model,
-        tokenizer=spg.TinyTokenizer(),
-    )
+    spg.fit(LETTERS, model, spg.TinyTokenizer(), resume=True, rounds=4, out=folder / "resumed")
 
     def overflow_on_rank_1(model, batch, update):
         return spg.spg_loss(model, batch, update)[0] + (torch.inf if spg.RANK else 0), {}
@@ -125,10 +105,12 @@ def test_each_problem_is_graded_once_one_rank_writes_and_both_skip_an_overflow(r
     assert first["skipped"] == second["skipped"] == 2
 
 
-def test_the_log_holds_the_rollouts_of_both_ranks_as_one_process_samples_them(ranks, tmp_path):
-    run("--tiny", "--rounds", 1, "--out", tmp_path)
+def test_a_whole_run_is_that_of_one_process_but_for_rounding(ranks, tmp_path):
+    run("--tiny", "--out", tmp_path)
     wanted = lines(tmp_path / "completions/00001.jsonl")
     assert lines(ranks / "whole/completions/00001.jsonl") == wanted and len(wanted) == 12
+    for ours, alone in zip(outcome(ranks / "whole")["metrics"], outcome(tmp_path)["metrics"]):
+        assert ours == pytest.approx(alone, rel=1e-3)
 
 
 def test_resuming(ranks):
@@ -136,4 +118,5 @@ def test_resuming(ranks):
 
 
 if __name__ == "__main__":
-    be_a_rank(sys.argv[1], Path(sys.argv[2]))
+    with launch.connected("cpu"):
+        work_as_a_rank(sys.argv[1], Path(sys.argv[2]))

@@ -1,96 +1,47 @@
-"""What each release offered and stored must keep working. released/record.py recorded it."""
+"""What each release stored must open, whole. released/record.py recorded these runs."""
 
-import dataclasses
-import importlib
-import inspect
 import json
-import re
-import runpy
+import os
+import shutil
 import sys
 import tarfile
-from functools import reduce
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import LETTERS, lines
+from helpers import LETTERS, SMALL, command, letters, lines, refused, run, stored, texts, trainable
 from safetensors.torch import load_file, save_file
 
 import spg
 from experiments import baselines
-from spg_support.grading.answers import find_digits
+from spg_support import checkpoint
+from spg_support.grader import find_digits
 from tasks import TASKS
 
-RELEASED = Path(__file__).with_name("released")
-INTERFACES = {
-    release: json.loads((RELEASED / release / "interface.json").read_text())
-    for release in ("4bb77ea", "f7b946b")
-}
-FIRST = INTERFACES["4bb77ea"]
-
-# The fields that f7b946b added to Settings and Task could never be given by position.
-BY_NAME_ONLY = INTERFACES["f7b946b"]["settings"].keys() - FIRST["settings"].keys() | {"asking"}
+FIRST, SECOND, THIRD = RELEASES = ["4bb77ea", "f7b946b", "1dfa8f5"]
 
 
-def each(part):
-    return [(release, key) for release in INTERFACES for key in INTERFACES[release][part]]
+@pytest.fixture(scope="module")
+def archives(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    for release in RELEASES:
+        with tarfile.open(Path(__file__).parent / "released" / release / "runs.tar.xz") as archive:
+            archive.extractall(folder / release, filter="data")
+    return folder
 
 
-@pytest.mark.parametrize("release, module", each("names"))
-def test_every_name_is_there_and_takes_the_same_arguments(release, module):
-    imported = importlib.import_module(module)
-    for name, arguments in INTERFACES[release]["names"][module].items():
-        value = reduce(getattr, name.split("."), imported)
-        if arguments is None:
-            continue
-        then = arguments.split()
-        now = list(inspect.signature(value).parameters.values())
-        assert [p.name for p in now[: len(then)]] == [a.rstrip("=") for a in then], name
-        for p in now:
-            if p.default is p.empty:
-                assert p.name in then, f"{name} now demands {p.name}"
-            if p.kind is p.KEYWORD_ONLY and p.name not in BY_NAME_ONLY:
-                assert f"{p.name}=" not in then, f"{name} refuses {p.name} by position"
-
-
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-@pytest.mark.parametrize("release, command", each("flags"))
-def test_every_command_has_its_flags(release, command, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [command, "--help"])
-    with pytest.raises(SystemExit):
-        runpy.run_module(command, run_name="__main__", alter_sys=True)
-    listed = re.findall(r"--[a-z-]+", capsys.readouterr().out)
-    assert set(INTERFACES[release]["flags"][command]) <= set(listed)
-
-
-@pytest.mark.parametrize("release", INTERFACES)
-def test_each_setting_keeps_its_group_and_those_that_are_fixed_keep_their_default(release):
-    now = {f.name: f for f in dataclasses.fields(spg.Settings)}
-    for name, (group, default) in INTERFACES[release]["settings"].items():
-        assert now[name].metadata["group"] == group
-        assert now[name].default == default or group in ("run", "memory")
-
-
-@pytest.mark.parametrize("release, label", each("splits"))
-def test_the_generated_splits_are_the_same(release, label):
-    task = TASKS[label.split()[-1]]
-    data = (task.for_tiny() if "tiny" in label else task).load("", "", True)
-    wanted = INTERFACES[release]["splits"][label]
-    assert spg.checksum(data.train, data.validation, data.test) == wanted
-
-
-# ---- Stored runs ----
-
-
-@pytest.fixture(params=INTERFACES)
-def stored(request, tmp_path, monkeypatch):
+@pytest.fixture(params=RELEASES)
+def release(request, archives, here, monkeypatch):
     """Work in a folder that holds the release's runs, and the model that they were trained from."""
-    with tarfile.open(RELEASED / request.param / "runs.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
+    shutil.copytree(archives / request.param, here, dirs_exist_ok=True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # They were made on a CPU.
     return request.param
+
+
+def lora():
+    spg.train(LETTERS)
 
 
 def own_model(settings=None):
@@ -99,12 +50,20 @@ def own_model(settings=None):
     spg.train(LETTERS, model, tokenizer, settings=settings)
 
 
+def own_settings():
+    own_model(spg.Settings(**SMALL, out="own-model", resume=True))
+
+
+def own_reward():
+    spg.train(replace(TASKS["countdown"], reward=letters, defaults=SMALL))
+
+
 def d1():
-    settings = spg.parse_flags(LETTERS, kind=baselines.Settings)[1]
+    _, settings = spg.parse_flags(LETTERS, kind=baselines.Settings)
     spg.train(LETTERS, None, None, *baselines.METHODS["d1"](), settings)
 
 
-def released_sudoku_reward(problem, text):
+def first_sudoku_reward(problem, text):
     """It subtracts a quarter for each changed clue, and pays only for exactly 16 digits."""
     grid = find_digits(text)
     if len(grid) != 16:
@@ -115,120 +74,112 @@ def released_sudoku_reward(problem, text):
     return max(0.0, right / problem["puzzle"].count("0") - 0.25 * changed)
 
 
-def tiny_with_the_released_reward():
-    task = dataclasses.replace(TASKS["sudoku"], reward=released_sudoku_reward)
-    with patch.dict(TASKS, sudoku=task):
+def with_the_first_reward():
+    with patch.dict(TASKS, sudoku=replace(TASKS["sudoku"], reward=first_sudoku_reward)):
         spg.main()
 
 
-def assert_went_on_as_it_would_have(name, rounds):
-    """Rounding differs between machines, and grows. So only the first `rounds` are compared."""
+@pytest.mark.parametrize(
+    "release, name, program, rounds",
+    [
+        (FIRST, "tiny", with_the_first_reward, 44),
+        (SECOND, "tiny", spg.main, 4),
+        (THIRD, "tiny", spg.main, 4),
+        (THIRD, "habit", spg.main, 4),
+        (THIRD, "own-reward", own_reward, 4),
+        *[(release, "lora", lora, 4) for release in RELEASES],
+        *[(release, "own-model", own_model, 4) for release in RELEASES],
+        *[(release, "own-model", own_settings, 4) for release in RELEASES],
+        *[(release, "d1", d1, 4) for release in RELEASES],
+    ],
+    indirect=["release"],
+)
+def test_a_stopped_run_goes_on_as_it_would_have(release, monkeypatch, name, program, rounds):
+    monkeypatch.setattr(sys, "argv", ["spg.py", "--out", name, "--resume"])
+    program()
+
+    # Rounding differs between machines, and grows. So only the first rounds are compared.
     found, wanted = lines(f"{name}/metrics.jsonl"), lines(f"{name}-whole/metrics.jsonl")
     assert len(found) == len(wanted)
     for ours, theirs in zip(found[:rounds], wanted):
         for key in theirs.keys() - {"seconds"}:
-            assert ours[key] == theirs[key] or abs(ours[key] - theirs[key]) < 1e-4, (ours, key)
+            assert ours[key] == pytest.approx(theirs[key], abs=1e-4), (ours, key)
 
-    ours, theirs = (
-        json.loads(Path(f, "summary.json").read_text()) for f in (name, f"{name}-whole")
-    )
+    ours = json.loads(Path(name, "summary.json").read_text())
+    theirs = json.loads(Path(f"{name}-whole/summary.json").read_text())
     assert ours["before"] == theirs["before"]
     assert ours["after"]["accuracy"] == pytest.approx(theirs["after"]["accuracy"], abs=0.03)
     assert ours.keys() >= theirs.keys() and ours["after"].keys() >= theirs["after"].keys()
-    answers = lines(f"{name}/generations.jsonl")
-    assert answers[0].keys() >= lines(f"{name}-whole/generations.jsonl")[0].keys()
 
 
-@pytest.mark.parametrize(
-    "stored, start, rounds",
-    [
-        ("4bb77ea", tiny_with_the_released_reward, 44),
-        ("4bb77ea", spg.main, 42),  # From round 43 on it gets today's reward.
-        ("f7b946b", spg.main, 4),  # This one has Muon's state.
-    ],
-    indirect=["stored"],
-)
-def test_a_stopped_tiny_run_resumes(stored, monkeypatch, start, rounds):
-    monkeypatch.setattr(sys, "argv", ["spg.py", "--task", "sudoku", "--out", "tiny", "--resume"])
-    start()
-    assert_went_on_as_it_would_have("tiny", rounds)
+@pytest.mark.parametrize("name", ["tiny", "lora"])
+def test_a_stored_run_loads_whole(release, name):
+    state = checkpoint.read_state(name, "")
+    model, _ = spg.load(name)
+    assert trainable(model) == stored(name, "best" if state.best_round else "now")
 
 
-@pytest.mark.parametrize(
-    "name, start, flags, rounds",
-    [
-        ("lora", lambda: spg.train(LETTERS), "--model llada --seed 3", 4),
-        ("own-model", own_model, "", 4),
-        ("own-model", lambda: own_model(own_settings()), "", 4),
-        ("d1", d1, "--model llada --method d1", 4),
-    ],
-)
-def test_a_stopped_run_resumes(stored, monkeypatch, name, start, flags, rounds):
-    monkeypatch.setattr(sys, "argv", ["spg.py", *flags.split(), "--out", name, "--resume"])
-    start()
-    assert_went_on_as_it_would_have(name, rounds)
-
-
-def own_settings():
-    return spg.Settings(**LETTERS.defaults, out="own-model", resume=True)
-
-
-@pytest.mark.parametrize("command", FIRST["defaults"])
-def test_a_checkpoint_of_the_first_release_gets_its_defaults(command, tmp_path):
-    """It holds neither the "run" nor the "memory" settings, and none that came later."""
-    settings = {name: default for name, (_, default) in FIRST["settings"].items()}
-    settings |= FIRST["defaults"][command]
-    fixed = {"--task": TASKS[command.split()[1]].name}
-    for name, (group, _) in FIRST["settings"].items():
-        if group not in ("run", "memory"):
-            fixed["--" + name.replace("_", "-")] = settings[name]
-    header = {"format_version": "1", "state": json.dumps({"fixed": fixed})}
-    save_file({"now/any": torch.zeros(1)}, tmp_path / "checkpoint.safetensors", header)
-
-    found = spg.parse_flags(argv=[*command.split(), "--out", str(tmp_path), "--resume"])[1]
-    assert found == spg.Settings(
-        **settings | {"out": str(tmp_path), "resume": True}, log_completions=0
-    )
-
-
-def test_a_stored_adapter_loads_whole_and_gives_the_same_answers(stored):
-    model = spg.load_llada("llada")[0]
-    spg.load_adapter(model, "lora/adapter")
-    for name, tensor in load_file("lora/adapter/adapter_model.safetensors").items():
-        assert model.get_parameter(name.removeprefix(spg.PEFT_PREFIX)).equal(tensor)
-
-    flags = ["--model", "llada", "--adapter", "lora-whole/adapter", "--eval-only", "--out", "test"]
-    spg.train(LETTERS, settings=spg.parse_flags(LETTERS, flags)[1])
-    found, wanted = lines("test/generations.jsonl"), lines("lora-whole/generations.jsonl")
-    assert [row["completion"] for row in found] == [row["completion"] for row in wanted]
+def test_a_stored_adapter_gives_the_same_answers(release):
+    run("--model", "llada", "--adapter", "lora-whole/adapter", "--eval-only", "--out", "test")
+    assert texts("test/generations.jsonl") == texts("lora-whole/generations.jsonl")
 
 
 @pytest.mark.parametrize(
     "name, task, ask",
     [("tiny", TASKS["sudoku"], "0410100040210104"), ("lora", LETTERS, '{"question": "0"}')],
 )
-def test_a_stored_run_can_be_asked_and_tested(stored, name, task, ask):
+def test_a_stored_run_can_be_asked_and_tested(release, name, task, ask):
     asked = spg.fit(task, from_run=name, ask=ask)
     spg.fit(task, from_run=name, eval_only=True, eval_limit=1, out="test")
-    assert asked["completion"] == lines("test/generations.jsonl")[0]["completion"]
-    if (stored, name) == ("4bb77ea", "tiny"):  # The warm start alone gets this one wrong.
-        assert asked["correct"]
-    if name == "lora":
-        ours, theirs = (load_file(f"{f}/adapter/adapter_model.safetensors") for f in ("test", name))
-        assert ours.keys() == theirs.keys() and all(ours[k].equal(theirs[k]) for k in ours)
+    assert [asked["completion"]] == texts("test/generations.jsonl")
 
 
-def test_fill_block_takes_the_dice_and_the_cached_model_of_the_release(llada):
-    model, block = spg.load_llada(llada)[0], slice(2, 6)
-    ids, is_real = spg.pad(model, [[1, 2]], [[]], 4)
-    dice = spg.Dice.roll(1, 2, range(2, 6), [7], ids.device)
-    cached = spg.with_block_cache(model, block)
-    filled = spg.fill_block(cached, ids, is_real, block, [2, 2], dice, 1.0, False)
-    assert filled[:, block].equal(spg.generate(model, [[1, 2]], 4, 2, 4, 1.0, True, seeds=[7]))
-    with pytest.raises(spg.InputError, match="multiple"):
-        spg.generate(model, [[1, 2]], 5, 2, 4)
+def test_first_weights_are_there_since_the_third_release(release):
+    flags = ["--from-run", "tiny", "--first", "--rounds", 1, "--eval-limit", 1, "--out", "again"]
+    if release != THIRD:
+        with refused("first weights"):
+            command(*flags)
+        return
+    command(*flags)
+    wanted = lines("tiny/metrics.jsonl")[0]["elbo"]
+    assert lines("again/metrics.jsonl")[0]["elbo"] == pytest.approx(wanted, abs=1e-4)
 
 
-def test_a_run_stored_without_its_first_weights_says_so(stored):
-    with pytest.raises(spg.InputError, match="tiny has not kept its first weights"):
-        spg.fit(TASKS["sudoku"], from_run="tiny", first=True)
+@pytest.mark.parametrize("release", [THIRD], indirect=True)
+def test_an_old_run_keeps_the_generated_test_set(release):
+    for flags in (["--from-run=own-reward"], ["--model=llada", "--adapter=own-reward/adapter"]):
+        assert spg.parse_flags(TASKS["countdown"], flags)[1].eval_data == ""
+
+
+def rewrite(folder, **fixed):
+    """Change some of the settings in a checkpoint of format 1."""
+    path = Path(folder, checkpoint.CHECKPOINT)
+    with checkpoint.safetensors.safe_open(path, "pt") as file:
+        state = json.loads(file.metadata()["state"])
+    state["fixed"] |= {f"--{name}": value for name, value in fixed.items()}
+    text = json.dumps(state)
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    header = {"format_version": "1", "state": text, "checksum": checkpoint.checksum(text, tensors)}
+    save_file(tensors, path, header)
+
+
+@pytest.mark.parametrize("release", [FIRST], indirect=True)
+def test_the_first_release_may_need_to_be_told_where_its_adapter_has_moved(release):
+    rewrite("lora", adapter="gone")
+    os.rename("lora/adapter", "moved")
+    with refused("--adapter gone"):
+        run("--out", "lora", "--resume")
+    run("--out", "lora", "--resume", "--adapter", "moved")
+    assert len(lines("lora/metrics.jsonl")) == 4
+
+
+@pytest.mark.parametrize("release", [FIRST], indirect=True)
+@pytest.mark.parametrize(
+    "task, is_tiny, rounds, eval_every",
+    [("sudoku", True, 80, 0), ("countdown", True, 160, 0), ("sudoku", False, 625, 25)],
+)
+def test_the_first_release_s_runs_get_its_defaults(release, task, is_tiny, rounds, eval_every):
+    """Its checkpoints hold neither the "run" nor the "memory" settings."""
+    rewrite("tiny", task=task, tiny=is_tiny)
+    _, s = spg.parse_flags(argv=["--out", "tiny", "--resume"])
+    assert (s.rounds, s.eval_every, s.eval_data, s.log_completions) == (rounds, eval_every, "", 0)

@@ -2,28 +2,42 @@
 
 import errno
 import os
-import shlex
 import shutil
 import signal
 import time
 import zlib
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import LETTERS, ROOT, outcome, run, start
-from safetensors import safe_open
-from safetensors.torch import load_file, save, save_file
+from helpers import (
+    LETTERS,
+    ROOT,
+    best_at_validation,
+    command,
+    files,
+    outcome,
+    refused,
+    run,
+    start,
+    stop_at,
+    stored,
+)
+from safetensors.torch import save
 
 import spg
-from spg_support.run.checkpoint import in_pieces
+from spg_support.checkpoint import checksum, in_pieces
+from tasks import TASKS
 
-SCRIPT = ROOT / "tests/helpers.py"
+pytestmark = pytest.mark.usefixtures("here")
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    run("--tiny", "--out", folder := tmp_path_factory.mktemp("finished"))
+    folder = tmp_path_factory.mktemp("finished")
+    run("--tiny", "--out", folder)
     return folder
 
 
@@ -31,154 +45,164 @@ class Crash(BaseException):
     """Nothing in spg.py catches this, so it stops a run wherever it is."""
 
 
+def half_written(countdown, descriptor):
+    if next(countdown) == 0:
+        os.ftruncate(descriptor, 10)
+        raise Crash
+
+
 @pytest.mark.parametrize("is_tiny", [True, False])
-def test_a_crash_in_any_write_resumes_to_the_same_run(llada, tmp_path, monkeypatch, is_tiny):
-    model, sizes = ["--tiny"] if is_tiny else ["--model", llada], []
-    monkeypatch.setattr(os, "fsync", sizes.append)
-    run(*model, "--out", tmp_path / "whole")
-    for crash_at in range(
-        1, len(sizes)
-    ):  # Write 0 is the first checkpoint: before it there is no run.
-        countdown = iter(range(crash_at, -1, -1))
+def test_a_crash_in_any_write_resumes_to_the_same_run(llada, monkeypatch, is_tiny):
+    model = ["--tiny", "--muon"] if is_tiny else ["--model", llada]
+    writes = []
+    monkeypatch.setattr(os, "fsync", writes.append)
+    run(*model, "--out", "whole")
 
-        def half_written(descriptor, countdown=countdown):
-            if next(countdown) == 0:
-                os.ftruncate(descriptor, 10)
-                raise Crash
-
-        monkeypatch.setattr(os, "fsync", half_written)
+    for crash_at in range(1, len(writes)):  # Before write 0, the first checkpoint, there is no run.
+        out = Path(str(crash_at))
+        monkeypatch.setattr(os, "fsync", partial(half_written, iter(range(crash_at, -1, -1))))
         with pytest.raises(Crash):
-            run(*model, "--out", out := tmp_path / str(crash_at))
-        monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-        (out / "draft.tmp").write_bytes(b"half")  # kill -9 leaves these two as well
+            run(*model, "--out", out)
+
+        # kill -9 can leave these two as well.
+        (out / ".checkpoint.safetensors.draft").write_bytes(b"half")
         if (out / "metrics.jsonl").exists():
             with open(out / "metrics.jsonl", "a") as log:
                 log.write('{"round": ')
-        run(*model, "--out", out, "--resume")
-        assert outcome(out) == outcome(tmp_path / "whole"), crash_at
+
+        monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+        run("--out", out, "--resume")
+        assert outcome(out) == outcome("whole"), crash_at
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
-def test_real_signals_one_after_another(tmp_path):
-    flags, out = (
-        ["--tiny", "--rounds", 60, "--eval-every", 20, "--save-every", 3],
-        tmp_path / "my run",
-    )
-    run(*flags, "--out", tmp_path / "whole")
-    command = [SCRIPT, *flags, "--out", out]
+def test_real_signals_one_after_another():
+    flags = ["--tiny", "--rounds", 45, "--eval-every", 15, "--save-every", 3, "--out"]
+    run(*flags, "whole")
+    flags.append("my run")
+    log = Path("my run/metrics.jsonl")
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+
     for rounds, how in [(4, signal.SIGINT), (14, signal.SIGTERM), (24, signal.SIGKILL)]:
-        process = start(
-            *command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
-        )
+        process = start(ROOT / "tests/helpers.py", *flags, preexec_fn=heed_ctrl_c)
         while process.poll() is None and not (
-            (log := out / "metrics.jsonl").exists() and log.read_text().count("\n") >= rounds
+            log.exists() and log.read_text().count("\n") >= rounds
         ):
             time.sleep(0.005)
         process.send_signal(how)
-        errors = process.communicate(timeout=60)[1]
+        _, errors = process.communicate(timeout=60)
         assert process.returncode != 0 and "Traceback" not in errors
-        if how != signal.SIGKILL:
-            command = shlex.split(errors.partition("To go on: ")[2])[1:]
-            assert command.count("--resume") == 1
-    run(*command[1:])
-    assert outcome(out) == outcome(tmp_path / "whole")
+        assert how == signal.SIGKILL or "--out 'my run' --resume" in errors
+        flags = ["--out", "my run", "--resume"]
+    run(*flags)
+    assert outcome("my run") == outcome("whole")
 
 
-def test_more_rounds_extend_a_run_without_repeating_any(finished, tmp_path):
-    seen = []
-
-    def loss(model, batch, update):
-        seen.append(update.round)
-        return spg.spg_loss(model, batch, update)
-
-    run("--tiny", "--rounds", 2, "--out", tmp_path)
-    run("--tiny", "--rounds", 4, "--out", tmp_path, "--resume", loss=loss)
-    assert seen == [3, 3, 4, 4] and outcome(tmp_path) == outcome(finished)
+def test_more_rounds_extend_a_run_without_repeating_any(finished):
+    rows = []
+    run("--tiny", "--rounds", 2, "--out", "a")
+    spg.fit(LETTERS, rounds=4, out="a", resume=True, on_round=rows.append)
+    assert [row["round"] for row in rows] == [3, 4] and outcome("a") == outcome(finished)
 
 
-def test_what_the_command_does_not_give_comes_from_the_checkpoint(llada, tmp_path):
+@pytest.mark.parametrize("best, is_kept", [(0, True), (1, False)])
+def test_a_summary_stays_only_while_it_describes_the_adapter(llada, here, best, is_kept):
+    spg.fit(LETTERS, model=llada, rounds=2, out="a")
+    task = best_at_validation(best)  # Resuming validates the best weights so far, and then round 4.
+    with pytest.raises(KeyboardInterrupt):
+        spg.fit(task, rounds=6, out="a", resume=True, on_round=stop_at(4))
+    assert (here / "a/summary.json").exists() == is_kept
+
+
+def test_what_the_command_does_not_give_comes_from_the_checkpoint(llada):
     flags = ["--model", llada, "--seed", 5, "--cache", "--rounds", 3, "--batch-tokens", 50]
-    first = run(*flags, "--out", tmp_path)["settings"]
+    first = run(*flags, "--out", "a")["settings"]
 
     changed = replace(LETTERS, defaults={"lr": 1.0, "gen_length": 64, "rounds": 9, "eval_every": 1})
-    again = run("--out", tmp_path, "--resume", task=changed)["settings"]
+    again = run("--out", "a", "--resume", task=changed)["settings"]
     assert again == first | {"resume": True}
 
     # What a command does give is remembered from then on.
-    run("--out", tmp_path, "--resume", "--rounds", 4)
-    assert run("--out", tmp_path, "--resume")["settings"] == again | {"rounds": 4}
+    run("--out", "a", "--resume", "--rounds", 4)
+    assert run("--out", "a", "--resume")["settings"] == again | {"rounds": 4}
 
 
-def test_a_setting_that_the_checkpoint_lacks_takes_its_own_default(finished, tmp_path):
+def test_a_setting_that_the_checkpoint_lacks_takes_its_own_default(finished):
     @dataclass
     class Later(spg.Settings):
         twist: int = spg.flag("method", 0, "0 is how it was before there was a twist")
 
-    out = shutil.copytree(finished, tmp_path / "run")
+    shutil.copytree(finished, "a")
     task = replace(LETTERS, tiny_defaults=LETTERS.tiny_defaults | {"twist": 7})
-    settings = spg.parse_flags(task, ["--out", str(out), "--resume"], Later)[1]
-    assert settings.twist == 0
-    with pytest.raises(SystemExit, match="--twist is 7, but should be 0"):
+    _, settings = spg.parse_flags(task, ["--out", "a", "--resume"], Later)
+    assert spg.train(task, settings=settings)["settings"]["twist"] == 0
+    with refused("--twist"):
         spg.train(task, settings=replace(settings, twist=7))
 
 
-def test_each_problem_is_drawn_once_an_epoch(tmp_path, monkeypatch):
-    drawn, run_round = [], spg.Trainer.run_round
-    monkeypatch.setattr(
-        spg.Trainer, "run_round", lambda self, p, r: drawn.extend(p) or run_round(self, p, r)
-    )
-    run("--tiny", "--prompts", 8, "--out", tmp_path)  # 16 problems, twice
-    everything = sorted(map(str, LETTERS.load("", "", True).train))
-    assert (
-        sorted(map(str, drawn[:16])) == sorted(map(str, drawn[16:])) == everything
-        and drawn[:16] != drawn[16:]
-    )
+def test_a_run_keeps_the_record_of_where_it_came_from(llada):
+    for name in ("first", "other"):
+        run("--model", llada, "--lora-rank", 3, "--lora-alpha", 5, "--rounds", 1, "--out", name)
+    flags = ["--model", llada, "--adapter", "first/adapter"]
+    run(*flags, "--out", "whole")
+    run(*flags, "--rounds", 2, "--out", "a")
+    for other in (["--adapter", "other/adapter"], ["--from-run", "other"]):
+        with refused(other[0]):
+            run("--out", "a", "--resume", *other)
+
+    shutil.rmtree("first")  # The run has weights of its own by now.
+    run(*flags, "--rounds", 4, "--out", "a", "--resume")
+    assert stored("a", "now") == stored("whole", "now")
+
+
+@pytest.mark.parametrize(
+    "part, changes, keywords",
+    [
+        ("reward", {"reward": lambda *_: 100.0}, {}),
+        ("prompt", {"tiny_prompt": lambda problem: "?"}, {}),
+        ("loss", {}, {"loss": lambda *arguments: spg.spg_loss(*arguments)}),
+        ("advantage", {}, {"advantage": lambda rewards: rewards}),
+    ],
+)
+def test_a_program_s_own_code_is_not_replaced_by_ours(part, changes, keywords):
+    fit = partial(spg.fit, replace(TASKS["countdown"], **changes), out="a", **keywords)
+    fit(tiny=True, warm_steps=2, rounds=1, prompts=1, eval_limit=2)
+    with refused("program"):
+        command("--out", "a", "--resume", "--rounds", 2)
+    assert fit(resume=True, rounds=2)["after"]
+
+
+def edited(old, new):
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new, 1))
 
 
 def flip_a_bit(path):
-    path.write_bytes((data := path.read_bytes())[:-99] + bytes([data[-99] ^ 1]) + data[-98:])
-
-
-def from_the_future(path):
-    tensors, header = (
-        {k: t.clone() for k, t in load_file(path).items()},
-        safe_open(path, "pt").metadata(),
-    )
-    save_file(tensors, path, header | {"format_version": "2"})
-
-
-def misspell(key):
-    return lambda path: path.write_bytes(path.read_bytes().replace(key, key.upper(), 1))
+    data = bytearray(path.read_bytes())
+    data[-99] ^= 1
+    path.write_bytes(data)
 
 
 @pytest.mark.parametrize(
     "damage, flags, cause",
     [
-        (None, [], "already holds a run"),
-        (None, ["--resume", "--lr", 0.5], "--lr is 0.5, but should be 0.01"),
-        (None, ["--resume", "--rounds", 3], "--rounds"),
-        (os.remove, ["--resume"], "checkpoint.safetensors cannot be loaded"),
-        (
-            lambda path: os.truncate(path, 5000),
-            ["--resume"],
-            "checkpoint.safetensors cannot be loaded",
-        ),
-        (flip_a_bit, ["--resume"], "is damaged"),
-        (misspell(b"format_version"), ["--resume"], "is damaged"),
-        (misspell(b'"checksum"'), ["--resume"], "is damaged"),
-        (misspell(b"fixed"), ["--resume"], "is damaged"),
-        (misspell(b"--task"), ["--resume"], "is damaged"),
-        (from_the_future, ["--resume"], "format_version is 2"),
+        (None, ["--lr", 0.5], "--lr"),
+        (None, ["--rounds", 3], "--rounds"),
+        (os.remove, [], "checkpoint.safetensors"),
+        (lambda path: os.truncate(path, 5000), [], "checkpoint.safetensors"),
+        (flip_a_bit, [], "damaged"),
+        (edited(b"--task", b"--TASK"), [], "damaged"),
+        (edited(b'"checksum"', b'"CHECKSUM"'), [], "checksum"),
+        (edited(b'"format_version":"2"', b'"format_version":"9"'), [], "newer"),
     ],
 )
-def test_refusals_change_nothing(finished, tmp_path, damage, flags, cause):
-    out = shutil.copytree(finished, tmp_path / "run")
+def test_refusals_change_nothing(finished, here, damage, flags, cause):
+    shutil.copytree(finished, "a")
     if damage:
-        damage(out / "checkpoint.safetensors")
-    before = {path: path.read_bytes() for path in out.rglob("*.*")}
-    with pytest.raises(SystemExit, match=f"^error: .*{cause}.*$"):
-        run("--tiny", "--out", out, *flags)
-    assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
+        damage(here / "a/checkpoint.safetensors")
+    before = files("a")
+    with refused(cause):
+        run("--tiny", "--out", "a", "--resume", *flags)
+    assert files("a") == before
 
 
 def test_a_checkpoint_is_written_and_summed_as_the_library_would():
@@ -191,30 +215,20 @@ def test_a_checkpoint_is_written_and_summed_as_the_library_would():
         for i, (dtype, shape) in enumerate(zip(types, shapes))
     }
     for some in (tensors, {}):
-        assert spg.checksum(some) == str([zlib.crc32(save(some))])
+        assert checksum(some) == str([zlib.crc32(save(some))])
     assert b"".join(in_pieces(tensors, {"a": '"b"'})) == save(tensors, {"a": '"b"'})
 
 
-def test_other_data_is_refused(finished):
-    task = replace(
-        LETTERS, load=lambda *files: replace(data := LETTERS.load(*files), train=data.train[1:])
-    )
-    with pytest.raises(SystemExit, match="checksum of the data"):
-        run("--tiny", "--out", finished, "--resume", task=task)
-
-
-def test_a_full_disk_leaves_the_last_checkpoint(finished, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_last_checkpoint(finished, monkeypatch):
     def full(descriptor):
         if os.fstat(descriptor).st_size > 100_000:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    run("--tiny", "--rounds", 2, "--out", tmp_path)
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(SystemExit, match="No space left.*checkpoint in --out .* is unharmed"),
-    ):
+    run("--tiny", "--rounds", 2, "--out", "a")
+    before = files("a")
+    with monkeypatch.context() as patch, refused("No space left"):
         patch.setattr(os, "fsync", full)
-        run("--rounds", 4, "--out", tmp_path, "--resume")
-    assert not list(tmp_path.rglob("*.tmp"))
-    run("--rounds", 4, "--out", tmp_path, "--resume")
-    assert outcome(tmp_path) == outcome(finished)
+        run("--rounds", 4, "--out", "a", "--resume")
+    assert files("a") == before
+    run("--rounds", 4, "--out", "a", "--resume")
+    assert outcome("a") == outcome(finished)

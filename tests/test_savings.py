@@ -27,10 +27,6 @@ def plain_generate(model, prompt, L, steps, B):
     return x[len(prompt) :].tolist()
 
 
-def valid(tokens, eos):
-    return tokens[: tokens.index(eos) + 1] if eos in tokens else tokens
-
-
 def random_prompts(seed, count):
     rng = Random(seed)
     return [rng.choices(range(256), k=rng.randint(1, 12)) for _ in range(count)]
@@ -47,18 +43,19 @@ def count_rows(model):
 def test_rows_stop_early_with_the_same_answers(llada):
     model, prompts = spg.load_llada(llada)[0], random_prompts(0, 12)
     wanted = [plain_generate(model, prompt, 20, 15, 4) for prompt in prompts]
-    model.eos_id = eos = mode(
-        sum(wanted, [])
-    )  # This model never ends, so let its commonest token stand for EOS.
-    wanted = [valid(tokens, eos) for tokens in wanted]
+
+    # This model never ends, so let its commonest token stand for EOS.
+    model.eos_id = eos = mode(sum(wanted, []))
+    wanted = [tokens[: tokens.index(eos) + 1] if eos in tokens else tokens for tokens in wanted]
     blocks = [(len(tokens) + 3) // 4 for tokens in wanted]
     assert min(blocks) < max(blocks)
     calls = count_rows(model)
-    assert [valid(row, eos) for row in spg.generate(model, prompts, 20, 15, 4).tolist()] == wanted
+    written = spg.generate(model, prompts, 20, 15, 4).tolist()
+    assert [spg.valid_tokens(row, eos) for row in written] == wanted
     assert sum(rows for rows, _ in calls) == 3 * sum(blocks)
-    assert sum(positions for _, positions in calls) == (4 + 2 + 1) * sum(
-        blocks
-    )  # The head sees masked tokens only.
+
+    # The head sees masked tokens only.
+    assert sum(positions for _, positions in calls) == (4 + 2 + 1) * sum(blocks)
 
 
 @pytest.mark.parametrize("steps, passes", [(16, 16), (8, 8), (7, 6), (1, 2), (99, 16)])
@@ -80,20 +77,6 @@ def test_a_seeded_row_is_the_same_in_any_batch(llada):
     ]
 
 
-def test_a_block_s_steps_never_wait_for_the_device(llada):
-    """Reading a value, or selecting by a mask, makes the host wait. More steps must add none."""
-
-    def waits(steps, cache):
-        with torch.profiler.profile() as profile:
-            spg.generate(spg.load_llada(llada)[0], [[1], [2, 3]], 8, steps, 8, 1.0, cache)
-        return sum(
-            event.name in ("aten::nonzero", "aten::is_nonzero", "aten::item")
-            for event in profile.events()
-        )
-
-    assert waits(1, False) == waits(8, False) == waits(8, True)
-
-
 def mixed_batch():
     rng = Random(0)
     tokens = [rng.choices(range(256), k=length) + [256] for length in (7, 0, 3, 4, 7, 2)]
@@ -105,44 +88,38 @@ def mixed_batch():
 
 def plain_loss(model, batch, update):
     """Each copy alone, unpadded, with a softmax everywhere. Only the masks' seeds are shared."""
-    s, rows = update.settings, []
-    for c in batch:
+    s = update.settings
+    L = s.gen_length
+    logp = torch.zeros(s.copies, len(batch), L)
+    is_masked = torch.zeros(s.copies, len(batch), L, dtype=torch.bool)
+    for row, c in enumerate(batch):
         rng = Random(f"masks {s.seed} {update.round} {update.number} {c.index}")
-        x = torch.tensor(c.prompt + c.tokens + [model.eos_id] * (s.gen_length - len(c.tokens)))
-        for mask in spg.block_masks(rng, len(c.tokens), s.copies, s.block_length, s.light_masking):
-            is_masked = (
-                [rng.random() < s.light_masking for _ in c.prompt]
-                + mask
-                + [True] * (s.gen_length - len(mask))
-            )
-            logp = model(x.masked_fill(torch.tensor(is_masked), model.mask_id)[None])[
-                0
-            ].log_softmax(-1)
-            rows.append(
-                (logp[range(len(x)), x][-s.gen_length :], torch.tensor(is_masked[-s.gen_length :]))
-            )
-    logp, is_masked = (
-        torch.stack(part).view(len(batch), s.copies, -1).transpose(0, 1) for part in zip(*rows)
-    )
-    is_valid = torch.tensor([[i < len(c.tokens) for i in range(s.gen_length)] for c in batch])
-    return spg.sandwich_loss(
-        logp, is_masked, is_valid, torch.tensor([c.advantage for c in batch]), s.beta, s.omega
-    ), {}
+        x = torch.tensor(c.prompt + c.tokens + [model.eos_id] * (L - len(c.tokens)))
+        masks = spg.block_masks(rng, len(c.tokens), s.copies, s.block_length, s.light_masking)
+        for copy, mask in enumerate(masks):
+            in_prompt = [rng.random() < s.light_masking for _ in c.prompt]
+            is_hidden = torch.tensor(in_prompt + mask + [True] * (L - len(mask)))
+            logits = model(x.masked_fill(is_hidden, model.mask_id)[None])[0]
+            logp[copy, row] = logits.log_softmax(-1)[range(len(x)), x][-L:]
+            is_masked[copy, row] = is_hidden[-L:]
+
+    is_valid = torch.tensor([[i < len(c.tokens) for i in range(L)] for c in batch])
+    advantages = torch.tensor([c.advantage for c in batch])
+    return spg.sandwich_loss(logp, is_masked, is_valid, advantages, s.beta, s.omega), {}
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 80, 10_000])
-@pytest.mark.parametrize("recompute", [False, True])
-def test_the_gradient_is_the_plain_one_for_any_micro_batch_size(llada, batch_tokens, recompute):
+@pytest.mark.parametrize("recompute_above", [0, 10_000])
+def test_the_gradient_is_the_plain_one_for_any_batch_size(llada, batch_tokens, recompute_above):
     plain = make_trainer(llada, loss=plain_loss, max_grad_norm=1e9)
     ours = make_trainer(llada, batch_tokens=batch_tokens, max_grad_norm=1e9)
-    ours.model.recompute, calls = recompute, count_rows(ours.model)
+    ours.model.recompute_above = recompute_above
+    calls = count_rows(ours.model)
     for trainer in (plain, ours):
         trainer.update(mixed_batch(), 3, 1, lr=0)
     assert gradient(plain).norm() > 0.01
     torch.testing.assert_close(gradient(ours), gradient(plain), atol=1e-6, rtol=1e-4)
-    assert (
-        sum(rows for rows, _ in calls) == 2 * 4
-    )  # two copies of each completion whose advantage is not 0
+    assert sum(rows for rows, _ in calls) == 2 * 4  # two copies, where the advantage is not 0
 
 
 def test_each_update_draws_new_masks(llada):
@@ -154,36 +131,54 @@ def test_each_update_draws_new_masks(llada):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_micro_batches_hold_every_row_once_within_the_budget_and_by_length(seed):
+def test_the_parts_hold_every_row_once_within_the_budget_and_by_length(seed):
     lengths = Random(seed).choices(range(1, 120), k=40)
-    batches = spg.micro_batches(lengths, 100)
-    assert sorted(sum(batches, [])) == list(range(40))
-    assert all(
-        len(rows) == 1 or len(rows) * max(lengths[i] for i in rows) <= 100 for rows in batches
-    )
-    assert [lengths[i] for rows in batches for i in rows] == sorted(lengths, reverse=True)
+    batch = [spg.Completion([0] * length, [], 0.0, i) for i, length in enumerate(lengths)]
+    parts = spg.cut_to_fit(batch, L=5, most_tokens=100)
+    assert sorted(c.index for part in parts for c in part) == list(range(40))
+    assert [len(c.prompt) for part in parts for c in part] == sorted(lengths, reverse=True)
+    for part in parts:
+        assert len(part) == 1 or len(part) * max(len(c.prompt) + 5 for c in part) <= 100
 
 
 def test_evaluation_keeps_its_order_and_never_uses_the_cache(llada):
-    problems, trainer = (
-        LETTERS.load("", "", False).test,
-        make_trainer(llada, rollout_tokens=30, cache=True),
-    )
-    wanted = [
-        plain_generate(trainer.model, trainer.encode(p["question"]), 8, 4, 4) for p in problems
-    ]
-    answers = trainer.evaluate(problems, "test")[1]
-    assert [answer["completion"] for answer in answers] == [
-        trainer.tokenizer.decode(tokens) for tokens in wanted
-    ]
+    problems = LETTERS.load("", "", False).test
+    trainer = make_trainer(llada, rollout_tokens=30, cache=True)
+    _, answers = trainer.evaluate(problems, "test")
+    for problem, answer in zip(problems, answers, strict=True):
+        prompt = spg.encode_prompt(trainer.tokenizer, problem["question"])
+        wanted = plain_generate(trainer.model, prompt, 8, 4, 4)
+        assert answer["completion"] == trainer.tokenizer.decode(wanted)
+
     trainer.settings = replace(trainer.settings, rollout_tokens=10_000)
     assert trainer.evaluate(problems, "test")[1] == answers
 
 
-def test_a_dict_serves_as_the_cache(llada):
-    model, ids = spg.load_llada(llada)[0], torch.arange(12)[None]
-    at, cache = (torch.tensor([0, 0]), torch.tensor([8, 11])), {"block": slice(8, 12)}
-    first = model(ids, None, at, cache)
+def test_the_cache_reuses_what_lies_outside_the_block(llada):
+    model, _ = spg.load_llada(llada)
+    ids = torch.arange(12)[None]
+    at = (torch.tensor([0, 0]), torch.tensor([8, 11]))
+    cached = model.with_cache(slice(8, 12))
+    first = cached(ids, None, at)
+
     ids[:, :8] = 0  # The second step takes these from the cache, so it cannot notice.
-    torch.testing.assert_close(model(ids, None, at, cache), first)
+    torch.testing.assert_close(cached(ids, None, at), first)
     assert not torch.allclose(model(ids, None, at), first, atol=1e-3)
+
+
+def test_attention_gets_a_mask_only_where_there_is_padding(llada, monkeypatch):
+    has_mask = []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def spy(q, k, v, attn_mask):
+        has_mask.append(attn_mask is not None)
+        return attend(q, k, v, attn_mask)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    trainer = make_trainer(llada, cache=True)
+    assert trainer.run_round([{"question": "ab"}, {"question": "cd"}], 1)["grad_norm"] > 0
+    assert not any(has_mask)
+
+    ids = torch.arange(6)[None]
+    torch.testing.assert_close(trainer.model(ids, ids > 0)[:, 1:], trainer.model(ids[:, 1:]))
+    assert any(has_mask)

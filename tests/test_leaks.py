@@ -1,0 +1,105 @@
+"""No problem that the weights were trained or chosen on is ever in their test."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from helpers import command, lines, refused
+
+import spg
+from spg_support.grids import all_grids
+from tasks import TASKS
+
+pytestmark = pytest.mark.usefixtures("here")
+BRIEFLY = ["--rounds=1", "--prompts=1", "--group-size=2", "--gen-length=4", "--block-length=4"]
+
+
+def write(name, questions):
+    rows = [json.dumps({"question": question, "answer": "1"}) for question in questions]
+    Path(name).write_text("\n".join(rows))
+
+
+def questions_of(folder):
+    return [row["problem"]["question"] for row in lines(f"{folder}/generations.jsonl")]
+
+
+@pytest.fixture
+def first(llada, here):
+    """The run `a`. It draws one of its six problems, and validates on some of the others."""
+    write("train.jsonl", [f"What's {i}?" for i in range(6)])
+    write("test.jsonl", ["New?"])
+    model = ["--task=gsm8k", "--model", llada, "--eval-data=test.jsonl"]
+    command(*model, *BRIEFLY, "--lora-rank=2", "--train-data=train.jsonl", "--out=a")
+    return model
+
+
+@pytest.mark.parametrize("source", ["--from-run=a", "--adapter=a/adapter"])
+def test_a_later_test_leaves_out_what_was_trained_on(first, capsys, source):
+    write("mixed.jsonl", [*(f"WHAT’S {i}?" for i in range(6)), "Fresh?", "fresh?", "Other?"])
+    flags = [*first, source, "--eval-only", "--gen-length=4", "--block-length=4"]
+    summary = command(*flags, "--eval-data=mixed.jsonl", "--out=b")
+    assert questions_of("b") == ["Fresh?", "Other?"]
+    assert (summary["left_out"], summary["after"]["n"]) == (6, 2)
+    assert "leaves out 6" in capsys.readouterr().out
+
+    with refused("every test problem"):
+        command(*flags, "--eval-data=train.jsonl")
+
+
+@pytest.mark.parametrize("source", ["--from-run=a", "--adapter=a/adapter"])
+def test_the_record_passes_from_run_to_run(first, source):
+    write("second.jsonl", ["Second?", "Third?", "Fourth?"])
+    command(*first, source, *BRIEFLY, "--train-data=second.jsonl", "--out=b")
+    command("--resume", "--rounds=2", "--out=b")
+
+    write("mixed.jsonl", ["What's 3?", "Second?", "New?"])
+    command("--from-run=b", "--eval-only", "--eval-data=mixed.jsonl", "--out=c")
+    assert questions_of("c") == ["New?"]
+
+
+def test_a_sudoku_is_known_by_its_grid():
+    command("--tiny", "--warm-steps=0", "--rounds=1", "--eval-limit=1", "--out=a")
+    data = TASKS["sudoku"].load("", "", True)
+    known = {problem["solution"] for problem in data.train + data.validation}
+
+    # No training puzzle has just one blank.
+    grids = all_grids()[:40]
+    rows = [f"0{grid[1:]},{grid}" for grid in grids]
+    Path("test.csv").write_text("\n".join(["puzzle,solution", *rows]))
+    command("--from-run=a", "--eval-only", "--eval-data=test.csv", "--out=b")
+    tested = [row["problem"]["solution"] for row in lines("b/generations.jsonl")]
+    assert tested == [grid for grid in grids if grid not in known] and 0 < len(tested) < 40
+
+
+def test_an_empty_eval_data_is_inherited_and_an_unknown_past_gets_the_generated_set(llada):
+    flags = ["--task=countdown", "--model", str(llada)]
+    command(*flags, *BRIEFLY, "--lora-rank=2", "--eval-data=", "--eval-limit=1", "--out=a")
+
+    def test_set(*flags):
+        return spg.parse_flags(argv=flags)[1].eval_data
+
+    assert test_set("--from-run=a") == test_set("--resume", "--out=a") == ""
+    assert test_set(*flags, "--adapter=a/adapter") == "paper"
+
+    # Another program's adapter has no record of its problems.
+    path = Path("a/adapter/adapter_model.safetensors")
+    path.write_bytes(path.read_bytes().replace(b'"spg"', b'"xyz"'))
+    assert test_set(*flags, "--adapter=a/adapter") == ""
+
+
+def test_stored_data_paths_work_from_any_folder_and_may_move(first, here, monkeypatch):
+    (here / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    write("test.jsonl", ["A namesake?"])
+    command("--from-run=../a", "--eval-only", "--out=b")
+    assert questions_of("b") == ["New?"]
+    assert not spg.parse_flags(argv=["--from-run=../a", "--task=math"])[1].eval_data
+
+    os.rename("../test.jsonl", "moved.jsonl")
+    for flags in (["--from-run=../a", "--eval-only"], ["--out=../a", "--resume"]):
+        with refused("test.jsonl"):
+            command(*flags)
+        assert command(*flags, "--eval-data=moved.jsonl")["after"]["n"] == 1
+    with refused("data differs.*--from-run"):
+        command("--out=../a", "--resume", "--eval-data=test.jsonl")
