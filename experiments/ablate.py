@@ -1,57 +1,42 @@
-"""The paper's experiments at tiny scale: every method gets the same warm starts and rollout budget.
+"""The paper's experiments on the laptop run. Every method gets the same warm starts and rollouts.
 
-    python -m experiments.ablate        # runs what is missing from --out, on all cores
-    python -m experiments.report        # turns the results into tables and plots
+    python -m experiments.ablate        # runs what is missing from --out, then prints and draws
 
-Each variant trains through spg.py's own loop. Its learning rate is chosen on validation, and only
-the chosen one ever sees the test set.
+The study `laptop` changes one thing in `python spg.py --task sudoku`. The study `methods` also
+gives each variant its own learning rate, chosen on validation with a seed that no table reports.
+Each run has an ordinary folder under --out, which experiments.plot can draw.
 """
 
 import argparse
 import io
 import json
+import math
 import os
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from random import Random
-from statistics import fmean
-from tempfile import TemporaryDirectory
-from typing import Any, cast
+from statistics import fmean, stdev
+from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 import spg
 from experiments.baselines import METHODS
-from spg_support.data.grids import BLANK, all_grids, as_grid
-from spg_support.grading.answers import find_digits
-from spg_support.run.flags import Parser
-from tasks import TAGGED, TASKS, Problem, Splits, Task, sudoku_figures
+from experiments.plot import Curve, Log, draw_curve, new_figure, read_log
+from experiments.tables import percent, print_header, print_row
+from spg_support import checkpoint, flags
+from spg_support.grader import find_digits
+from spg_support.grids import BLANK, all_grids, as_grid
+from tasks import TASKS, Problem, sudoku_figures
 
 # ---- What is compared ----
-
-
-def blind_guess(problem: Problem, rng: Random) -> str:
-    """A teacher who never sees the solution: it keeps the clues and fills the blanks at random."""
-    cells = [rng.choice("1234") if cell == "0" else cell for cell in problem["puzzle"]]
-    return TAGGED % "".join(cells)
-
-
-def shuffled_advantages(rewards: Tensor) -> Tensor:
-    """The control: the right advantages, on the wrong completions.
-
-    Whatever it gains does not come from rewards.
-    """
-    random_order = torch.rand(rewards.shape).argsort(1)  # (prompts, g)
-    return spg.group_advantages(rewards.gather(1, random_order))
 
 
 def grid_figures(problems: list[Problem], texts: list[str]) -> dict[str, float]:
@@ -67,321 +52,332 @@ def grid_figures(problems: list[Problem], texts: list[str]) -> dict[str, float]:
     return sudoku_figures(problems, texts) | skills
 
 
-# The easier Sudoku, whose teacher shows solutions with one bad habit. Every method ties on it.
-HABIT = (
-    "--teacher habit --no-muon --warm-steps 1200 --rounds 80 --prompts 12"
-    " --copies 2 --beta 1 --omega 0.5 --lr 1.3e-4 --lr-half-life 200 --temperature 1"
-    " --gen-length 20 --block-length 10 --denoise-steps 4 --eval-steps 20 --eval-every 0"
-)
-
-# The warm starts: a task, and its flags.
-STARTS = {
-    "one-clue": (replace(TASKS["sudoku"], figures=grid_figures), ""),
-    "sudoku": (TASKS["sudoku"], HABIT),
-    "countdown": (TASKS["countdown"], "--no-muon --warm-steps 1000"),
-    "blind": (replace(TASKS["sudoku"], demonstrate=blind_guess), f"{HABIT} --warm-steps 400"),
-}
-
-# A variant is a loss and an advantage function, and perhaps some flags.
-SWEEPS = {
-    "m=2": "--copies 2",
-    "m=4": "--copies 4",
-    "beta=1": "--beta 1",
-    "beta=2": "--beta 2",
-    "omega=0.5": "--omega 0.5",
-    "two-blocks": "--block-length 10 --denoise-steps 8",
-}
-
-# In the laptop run's single block the two maskers are the same, so we compare them in two.
-VARIANT_FLAGS = SWEEPS | {"cache": "--cache", "two-blocks-random": SWEEPS["two-blocks"]}
-VARIANTS = METHODS | dict.fromkeys(VARIANT_FLAGS, METHODS["spg"])
-VARIANTS |= {
-    "two-blocks-random": METHODS["random-masks"],
-    "shuffled-rewards": lambda: (spg.spg_loss, shuffled_advantages),
-    "shuffled-elbo": lambda: (METHODS["elbo"]()[0], shuffled_advantages),
-}
-LEARNING_RATES = (1e-4, 3e-4, 1e-3)
+def shuffled_advantages(rewards: Tensor) -> Tensor:
+    """The control: the right advantages, on the wrong completions. No gain comes from rewards."""
+    random_order = torch.rand(rewards.shape).argsort(1)  # (prompts, g)
+    return spg.group_advantages(rewards.gather(1, random_order))
 
 
 @dataclass
-class Study:
-    start: str  # one of STARTS
-    flags: str
-    seeds: dict[str, int]  # how many, for each variant
-    learning_rates: tuple[float, ...] = LEARNING_RATES  # in rising order
-    block_lengths: tuple[int, ...] = ()  # under which to test the headline methods again
-    first_rates: tuple[float, ...] = ()  # if given, search outwards from these, and not all rates
-    tuning_seed: int = 0
+class Variant:
+    method: str = "spg"  # one of the baselines' METHODS
+    changes: dict[str, Any] = field(default_factory=dict)  # to the laptop run's settings
+    is_shuffled: bool = False
 
 
-HEADLINE = ("spg", "d1", "wd1", "unigrpo")
-ABLATIONS = ("elbo", "eubo", "no-negatives", "random-masks")
-TWO_BLOCKS = ("two-blocks", "two-blocks-random")
-ALL = dict.fromkeys(HEADLINE, 5) | dict.fromkeys(ABLATIONS, 3)
+TASK = replace(TASKS["sudoku"], figures=grid_figures)
 
-# Two updates a round, so that the baselines' ratios and clipping take part. Four blocks, so that
-# the maskers differ.
-SUDOKU = "--updates 2 --prompts 8 --lr-half-life 40 --block-length 5 --denoise-steps 4"
-
-USUAL_STUDIES = ["laptop", "methods"]
-STUDIES = {
-    # `python spg.py --task sudoku` as it is, and with one thing changed. Its omega is 0.8.
-    "laptop": Study(
-        start="one-clue",
-        flags="",
-        seeds=dict.fromkeys(["spg", "elbo", "eubo", "shuffled-rewards", *TWO_BLOCKS], 5)
-        | dict.fromkeys(["shuffled-elbo", "cache"], 3),
-        learning_rates=(TASKS["sudoku"].tiny_defaults["lr"],),
-    ),
-    # The same start, with each variant at its own best rate.
-    "methods": Study(
-        start="one-clue",
-        flags="",
-        seeds=dict.fromkeys([*HEADLINE, "no-negatives", *SWEEPS, "two-blocks-random"], 3)
-        | {"elbo": 5, "eubo": 5},
-        learning_rates=(7e-5, 2e-4, 7e-4, 2e-3, 6e-3, 2e-2),
-        first_rates=(7e-4, 2e-3),
-        tuning_seed=100,
-    ),
-    # The studies below run only when they are asked for by name.
-    "default": Study(
-        start="sudoku",
-        flags=HABIT,
-        seeds={"spg": 3, "cache": 3, "shuffled-rewards": 3},
-        learning_rates=(1.3e-4,),
-    ),
-    "sudoku": Study(
-        start="sudoku",
-        flags=f"{HABIT} {SUDOKU} --rounds 16 --eval-steps 20",
-        seeds=ALL,
-        block_lengths=(5, 10, 20),
-    ),
-    "countdown": Study(
-        start="countdown",
-        flags="--no-muon --updates 2 --rounds 30 --prompts 8",
-        seeds=ALL,
-        block_lengths=(2, 4, 8),
-    ),
-    "blind": Study(
-        start="blind",
-        flags=f"{HABIT} {SUDOKU} --rounds 30 --eval-steps 4",
-        seeds=dict.fromkeys(HEADLINE, 3),
-    ),
+# In the laptop run's single block the two maskers are the same, so we compare them in two.
+TWO_BLOCKS = {"block_length": 10, "denoise_steps": 8}
+VARIANTS = {method: Variant(method) for method in METHODS} | {
+    "m=2": Variant(changes={"copies": 2}),
+    "m=4": Variant(changes={"copies": 4}),
+    "beta=1": Variant(changes={"beta": 1.0}),
+    "beta=2": Variant(changes={"beta": 2.0}),
+    "omega=0.5": Variant(changes={"omega": 0.5}),
+    "cache": Variant(changes={"cache": True}),
+    "two-blocks": Variant("spg", TWO_BLOCKS),
+    "two-blocks-random": Variant("random-masks", TWO_BLOCKS),
+    "shuffled-rewards": Variant("spg", is_shuffled=True),
+    "shuffled-elbo": Variant("elbo", is_shuffled=True),
 }
 
+# For each study, how many seeds each of its variants gets.
+BLOCKS = ["two-blocks", "two-blocks-random"]
+SWEEPS = ["m=2", "m=4", "beta=1", "beta=2", "omega=0.5"]
+STUDIES = {
+    "laptop": dict.fromkeys(["spg", "elbo", "eubo", "shuffled-rewards", *BLOCKS], 5)
+    | dict.fromkeys(["shuffled-elbo", "cache"], 3),
+    "methods": dict.fromkeys(["spg", "d1", "wd1", "unigrpo", "no-negatives", *SWEEPS, *BLOCKS], 3)
+    | dict.fromkeys(["elbo", "eubo"], 5),
+}
 
-# ---- The two kinds of job: `warm` and `run`. Each returns the contents of one file. ----
+RATES = [7e-5, 2e-4, 7e-4, 2e-3, 6e-3, 2e-2]
+FIRST_RATES = [7e-4, 2e-3]  # The search goes outwards from these.
+TUNING_SEED = 100
 
-
-@cache
-def data_for(start: str) -> tuple[Task, Splits]:
-    task, _ = STARTS[start]
-    tiny_task = task.for_tiny()
-    return tiny_task, tiny_task.load("", "", True)  # the built-in splits, for training
-
-
-def make_trainer(start: str, seed: int, flags: str, variant: str = "spg") -> spg.Trainer:
-    task, _ = STARTS[start]
-    _, settings = spg.parse_flags(task, f"--tiny --seed {seed} {flags}".split())
-    tiny_task, _ = data_for(start)
-    loss, advantage = VARIANTS[variant]()
-
-    torch.manual_seed(seed)
-    model = spg.tiny_model()
-    return spg.Trainer(tiny_task, model, spg.TinyTokenizer(), settings, loss, advantage)
+# ---- The runs ----
 
 
-def warm(out: Path, start: str, seed: int) -> bytes:
-    """Make the weights from which every variant starts, for one seed."""
-    _, flags = STARTS[start]
-    _, data = data_for(start)
-    trainer = make_trainer(start, seed, flags)
-    spg.warm_start(trainer, data.train)
-    weights = cast(nn.Module, trainer.model).state_dict()
-    return safetensors.torch.save(weights)
+@dataclass(frozen=True)
+class Job:
+    """One run. With a rate of 0 it learns nothing, and is its seed's warm start."""
+
+    variant: str
+    seed: int
+    lr: float
+
+    def folder(self, out: Path) -> Path:
+        if self.lr == 0:
+            return out / f"start-seed{self.seed}"
+        return out / f"{self.variant}-lr{self.lr:g}-seed{self.seed}"
 
 
-def run(
-    out: Path, name: str, variant: str, seed: int, lr: float, split: str
-) -> list[dict[str, Any]]:
-    """Train one variant, and score it on `split`. The variant "start" is scored untrained."""
-    study = STUDIES[name]
-    _, data = data_for(study.start)
-    is_trained = variant != "start"
-
-    # Begin from this seed's warm start.
-    flags = f"{study.flags} {VARIANT_FLAGS.get(variant, '')} --lr {lr}"
-    trainer = make_trainer(study.start, seed, flags, variant if is_trained else "spg")
-    weights = safetensors.torch.load_file(path_of(out, (warm, study.start, seed)))
-    cast(nn.Module, trainer.model).load_state_dict(weights)
-
-    # Train, and score.
-    metrics = learn(trainer, data) if is_trained else []
-    score, _ = trainer.evaluate(getattr(data, split), split)
-
-    # See whether what the headline methods learnt carries over to other samplers.
-    samplers = {}
-    if split == "test" and variant in HEADLINE and seed < 3:
-        samplers = accuracy_by_sampler(trainer, data.test, study.block_lengths)
-
-    result = {
-        "study": name,
-        "variant": variant,
-        "seed": seed,
-        "lr": lr,
-        "split": split,
-        "score": score,
-        "rewards": [row["reward"] for row in metrics],
-        "metrics": metrics,
-        "samplers": samplers,
-    }
-    return [result]
+def start_of(seed: int) -> Job:
+    return Job("spg", seed, lr=0.0)
 
 
-def learn(trainer: spg.Trainer, data: Splits) -> list[dict[str, Any]]:
-    """Train as spg.py does, ending on the best weights. Returns the rows of metrics.jsonl."""
-    with TemporaryDirectory() as folder:
-        trainer.settings = replace(trainer.settings, out=folder, log_completions=0)
-        history = spg.Run(trainer.settings, trainer.task, data)
-        trainer.learn(data.train, data.validation, history)
+def train(out: Path, sizes: dict[str, int], job: Job) -> None:
+    variant = VARIANTS[job.variant]
+    loss, advantage = METHODS[variant.method]()
+    if variant.is_shuffled:
+        advantage = shuffled_advantages
 
-    # Without the times, a job's file is the same whenever it is made.
-    return [row | {"seconds": None} for row in history.state["metrics"]]
+    folder = job.folder(out)
+    stored = folder / checkpoint.CHECKPOINT
+    settings: dict[str, Any] = {"tiny": True, "seed": job.seed, "lr": job.lr}
+    settings |= sizes | variant.changes
+    settings |= {"out": folder, "resume": stored.exists(), "log_completions": 0}
+    if job.lr == 0:
+        settings["rounds"] = 1  # Its validation is where the curves begin.
+    else:
+        settings |= {"from_run": start_of(job.seed).folder(out), "first": True}
 
-
-def accuracy_by_sampler(
-    trainer: spg.Trainer, problems: list[Problem], block_lengths: tuple[int, ...]
-) -> dict[str, float]:
-    """Test under each block length, in both orders of revealing. Changes the trainer's settings."""
-    accuracies = {}
-    for block_length in block_lengths:
-        for order in ("confidence", "random"):
-            trainer.settings = replace(
-                trainer.settings,
-                block_length=block_length,
-                random_order=order == "random",
-                eval_steps=8,
-            )
-            score, _ = trainer.evaluate(problems, "test")
-            accuracies[f"{block_length}, {order}"] = score["accuracy"]
-    return accuracies
-
-
-# ---- Running the jobs. A job is a tuple: `warm` or `run`, then its arguments after `out`. ----
-
-
-def path_of(out: Path, job: tuple) -> Path:
-    """A job's file is named after its arguments."""
-    function, *arguments = job
-    stem = "-".join(str(argument) for argument in arguments)
-    suffix = ".safetensors" if function is warm else ".json"
-    return out / (stem + suffix)
-
-
-def do(out: Path, job: tuple) -> tuple[Path, Any]:
-    """Run one job. Returns its file's path and contents."""
-    function, *arguments = job
-
-    # Drop the job's own output, which would scribble over the bar that counts the jobs.
+    # The run's own output would scribble over the bar that counts the runs.
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        contents = function(out, *arguments)
-    return path_of(out, job), contents
+        spg.fit(TASK, loss=loss, advantage=advantage, **settings)
+
+    # Only the starts' weights are needed again. All the others would take a gigabyte.
+    if job.lr > 0:
+        stored.unlink()
 
 
-def finish(out: Path, label: str, jobs: list[tuple], spread: Callable) -> None:
-    """Do the jobs whose files are missing, so that a second call skips what is finished."""
-    todo = [job for job in jobs if not path_of(out, job).exists()]
-    results = spread(partial(do, out), todo)
+@dataclass
+class Runner:
+    out: Path
+    sizes: dict[str, int]  # the settings that all runs share
+    spread: Callable = map  # It may share the jobs among processes.
 
-    already_done = len(jobs) - len(todo)
-    for path, contents in tqdm(results, desc=label, total=len(jobs), initial=already_done):
-        spg.write(path, contents)
+    def finish(self, label: str, jobs: list[Job]) -> None:
+        """Do the jobs that have not ended. One that was stopped goes on from its checkpoint."""
+        todo = [job for job in jobs if not (job.folder(self.out) / "summary.json").exists()]
+        ended = self.spread(partial(train, self.out, self.sizes), todo)
+        for _ in tqdm(ended, desc=label, total=len(jobs), initial=len(jobs) - len(todo)):
+            pass
 
+    def log(self, job: Job) -> Log:
+        return read_log(job.folder(self.out))
 
-def choose_learning_rates(out: Path, name: str, spread: Callable) -> dict[str, float]:
-    """Each variant's best rate on validation. The search ends when it has beaten its neighbours."""
-    study = STUDIES[name]
-    rates = study.learning_rates
-    if len(rates) == 1:
-        return dict.fromkeys(study.seeds, rates[0])
+    def merit(self, variant: str, lr: float) -> tuple[float, float]:
+        """A trial's best validation: its accuracy, and to break ties its reward."""
+        log = self.log(Job(variant, TUNING_SEED, lr))
+        return max(zip(log.validations(), log.curve("validation_reward").values()))
 
-    def trial(variant: str, lr: float) -> tuple:
-        return (run, name, variant, study.tuning_seed, lr, "validation")
-
-    def merit(variant: str, lr: float) -> tuple[float, float]:
-        path = path_of(out, trial(variant, lr))
-        score = json.loads(path.read_bytes())["score"]
-        return score["accuracy"], score["reward"]  # The reward breaks ties.
-
-    wanted = {variant: set(study.first_rates or rates) for variant in study.seeds}
-    trials: list[tuple] = []
-    while len(trials) < sum(map(len, wanted.values())):
-        trials = [trial(variant, lr) for variant in wanted for lr in sorted(wanted[variant])]
-        finish(out, f"{name}: learning rates", trials, spread)
-
+    def tune(self, variants: list[str]) -> dict[str, float]:
+        """Each variant's best rate. The search ends when it has beaten both of its neighbours."""
+        self.finish("warm start for tuning", [start_of(TUNING_SEED)])
+        wanted = [Job(variant, TUNING_SEED, lr) for variant in variants for lr in FIRST_RATES]
+        tried: list[Job] = []
         best = {}
-        for variant, tried in wanted.items():
-            best[variant] = max(sorted(tried), key=partial(merit, variant))
-            place = rates.index(best[variant])
-            tried.update(rates[max(place - 1, 0) : place + 2])
-    return best
+        while wanted:
+            self.finish("learning rates", wanted)
+            tried += wanted
+            wanted = []
+            for variant in variants:
+                rates = sorted(job.lr for job in tried if job.variant == variant)
+                best[variant] = max(rates, key=partial(self.merit, variant))
+                place = RATES.index(best[variant])
+                neighbours = RATES[max(place - 1, 0) : place + 2]
+                wanted += [Job(variant, TUNING_SEED, lr) for lr in neighbours if lr not in rates]
+        return best
+
+    def run_study(self, name: str, most_seeds: int) -> dict[str, "Result"]:
+        counts = {variant: min(count, most_seeds) for variant, count in STUDIES[name].items()}
+        starts = [start_of(seed) for seed in range(max(counts.values()))]
+        self.finish("warm starts", starts)
+
+        if name == "methods":
+            rates = self.tune(list(counts))
+        else:
+            rates = dict.fromkeys(counts, TASK.tiny_defaults["lr"])
+
+        jobs = {}
+        for variant, count in counts.items():
+            jobs[variant] = [Job(variant, seed, rates[variant]) for seed in range(count)]
+        self.finish(name, [job for some in jobs.values() for job in some])
+
+        results = {"start": Result(0.0, [self.log(job) for job in starts])}
+        for variant, some in jobs.items():
+            results[variant] = Result(rates[variant], [self.log(job) for job in some])
+        return results
 
 
-def run_all(out: Path, names: list[str], spread: Callable) -> None:
-    """Run these studies. `spread` works like `map`, and may share the jobs among processes."""
-    for name in names:
-        study = STUDIES[name]
-        every_seed = range(max(study.seeds.values()))
+# ---- The tables ----
 
-        # 1. Make a warm start for each seed.
-        seeds = dict.fromkeys([*every_seed, study.tuning_seed])
-        warm_starts = [(warm, study.start, seed) for seed in seeds]
-        finish(out, f"{name}: warm starts", warm_starts, spread)
 
-        # 2. Tune each variant.
-        best_lr = choose_learning_rates(out, name, spread)
+@dataclass
+class Result:
+    lr: float
+    logs: list[Log]  # by seed
 
-        # 3. Train and test each variant on each of its seeds. Test the warm starts too.
-        tests = []
-        for variant, count in study.seeds.items():
-            for seed in range(count):
-                tests.append((run, name, variant, seed, best_lr[variant], "test"))
-        for seed in every_seed:
-            tests.append((run, name, "start", seed, 0, "test"))
-            tests.append((run, name, "start", seed, 0, "validation"))  # where the curves begin
-        finish(out, f"{name}: tests", tests, spread)
+    def scores(self) -> list[float]:
+        return [log.summary["after"]["accuracy"] for log in self.logs]
+
+
+Study = dict[str, Result]  # by variant
+
+STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # Student's t at 97.5%, by the number of seeds
+
+
+def mean_with_interval(shares: list[float]) -> str:
+    seeds = len(shares)
+    if seeds == 1:
+        return percent(*shares)
+    half_width = STUDENT[seeds] * stdev(shares) / math.sqrt(seeds)
+    return percent(fmean(shares), half_width, between=" ± ")
+
+
+def print_study(name: str, study: Study) -> None:
+    print(f"\n{name}: puzzles solved, in %, by seed. Each ± is a 95% interval over the seeds.")
+    print("The test is of the best weights, even the start's. A collapse shows on validation.")
+    of_tests = ["Test", "Mean", "Minus SPG's"]
+    print_header("Variant", "Rate", *of_tests, "Last validation", "Lowest validation")
+
+    for variant, result in study.items():
+        scores = result.scores()
+
+        # Variants share a seed's warm start and prompts, so we subtract seed by seed.
+        gaps = [score - spgs for score, spgs in zip(scores, study["spg"].scores())]
+        versus = "" if variant == "spg" else mean_with_interval(gaps)
+
+        last = [log.validations()[-1] for log in result.logs]
+        lowest = [min(log.validations()) for log in result.logs]
+        tests = [percent(*scores), mean_with_interval(scores), versus]
+        print_row(variant, f"{result.lr:g}", *tests, percent(*last), percent(*lowest))
+
+
+# ---- The pictures ----
+
+
+def validation_curves(study: Study, variant: str, figure: str) -> list[Curve]:
+    """For each seed, a figure in percent, from the warm start on."""
+    name = f"validation_{figure}"
+    curves = []
+    for start, log in zip(study["start"].logs, study[variant].logs):
+        shares = {0: start.curve(name)[1]} | log.curve(name)
+        curves.append({round: 100 * share for round, share in shares.items()})
+    return curves
+
+
+def gap_curve(log: Log) -> Curve:
+    """The mean of EUBO - ELBO over every ten rounds. A round with no signal has no bounds."""
+    curve = {}
+    for start in range(0, len(log.metrics), 10):
+        ten = log.metrics[start : start + 10]
+        gaps = [row["eubo"] - row["elbo"] for row in ten if "eubo" in row and "elbo" in row]
+        if gaps:
+            curve[ten[-1]["round"]] = fmean(gaps)
+    return curve
+
+
+def mean_curve(curves: list[Curve]) -> Curve:
+    rounds = sorted({round for curve in curves for round in curve})
+    return {round: fmean(curve[round] for curve in curves if round in curve) for round in rounds}
+
+
+def draw_learning(studies: dict[str, Study]) -> Any:
+    """The README's picture: the laptop run with and without the upper bound."""
+    lines = [
+        ("laptop", "spg", "With the upper bound (the default)", "C0", "-"),
+        ("methods", "elbo", "No upper bound, at its own best rate", "C1", "--"),
+        ("laptop", "elbo", "No upper bound (--omega 0)", "C3", "-"),
+    ]
+    figure, (axis,) = new_figure(1, 1, size=(7.5, 4.4))
+    for name, variant, label, colour, style in lines:
+        if name in studies:
+            curves = validation_curves(studies[name], variant, "accuracy")
+            for curve in curves:
+                draw_curve(axis, curve, color=colour, linestyle=style, linewidth=1, alpha=0.25)
+            mean = mean_curve(curves)
+            draw_curve(axis, mean, color=colour, linestyle=style, linewidth=2.5, label=label)
+
+    axis.set(ylabel="held-out Sudokus solved, %", ylim=(0, 101))
+    axis.set_title("Each thin line is a seed, and each thick one their mean")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def draw_explanation(laptop: Study) -> Any:
+    """What each bound does to the two skills, and to the gap between the bounds."""
+    lines = [
+        ("elbo", "ELBO", "C3", "-"),
+        ("spg", "Mixture (the default)", "C0", "-"),
+        ("eubo", "EUBO", "C2", "-"),
+        ("shuffled-elbo", "ELBO, shuffled rewards", "C3", ":"),
+        ("shuffled-rewards", "Mixture, shuffled rewards", "C0", ":"),
+    ]
+    figure, axes = new_figure(1, 3)
+    for variant, label, colour, style in lines:
+        panels = {
+            "Valid grids, %": validation_curves(laptop, variant, "grid_accuracy"),
+            "Clues kept, %": validation_curves(laptop, variant, "clue_accuracy"),
+            "EUBO minus ELBO, per token": [gap_curve(log) for log in laptop[variant].logs],
+        }
+        for axis, (title, curves) in zip(axes, panels.items()):
+            mean = mean_curve(curves)
+            draw_curve(axis, mean, color=colour, linestyle=style, linewidth=2.5, label=label)
+            axis.set_title(title)
+
+    figure.legend(handles=axes[0].lines, loc="outside lower center", ncols=5, frameon=False)
+    return figure
 
 
 # ---- The command ----
 
 
-def start_worker() -> None:
-    torch.set_num_threads(1)  # There is a worker for each core.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+def claim(out: Path, sizes: dict[str, int]) -> None:
+    """Take a folder that is empty, or that this command has used with the same settings."""
+    record = out / "ablate.json"
+    contents = json.dumps(sizes).encode()
+    if not out.exists() or not os.listdir(out):
+        checkpoint.write(record, [contents])
+    elif not record.exists() or record.read_bytes() != contents:
+        raise ValueError(f"--out {out} holds other files or other settings: choose another folder")
+
+
+def ablate(runner: Runner, names: list[str], most_seeds: int) -> None:
+    studies = {}
+    for name in names:
+        studies[name] = runner.run_study(name, most_seeds)
+        print_study(name, studies[name])
+
+    pictures = {"learning.png": draw_learning(studies)}
+    if "laptop" in studies:
+        pictures["explained.png"] = draw_explanation(studies["laptop"])
+    print()
+    for file, figure in pictures.items():
+        figure.savefig(runner.out / file)
+        print(f"Wrote {runner.out / file}")
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default="runs/ablate", help="[%(default)s]")
-    parser.add_argument(
-        "--studies", nargs="+", choices=STUDIES, default=USUAL_STUDIES, help="%(default)s"
-    )
-    parser.add_argument(
-        "--workers", type=int, default=os.cpu_count(), help="processes [%(default)s]"
-    )
-    flags = parser.parse_args(argv)
-    if flags.workers < 1:
-        sys.exit("error: --workers must be at least 1")
+    parser = flags.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = partial(parser.add_argument, help="[%(default)s]")
+    add("--out", type=Path, default="runs/ablate")
+    add("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
+    add("--workers", type=int, default=os.cpu_count())
+    add("--seeds", type=int, choices=range(1, 6), default=5, help="at most so many [5]")
 
+    # For a quick try. They mean what they do in spg.py.
+    add("--warm-steps", type=int, default=TASK.tiny_defaults["warm_steps"])
+    add("--rounds", type=int, default=TASK.tiny_defaults["rounds"])
+    add("--eval-limit", type=int, default=0)
+    given = parser.parse_args(argv)
+    if given.workers < 1:
+        parser.error("--workers must be at least 1")
+    sizes = {name: getattr(given, name) for name in ("warm_steps", "rounds", "eval_limit")}
+
+    # Ctrl-C is ours to handle, and not the workers'.
+    ignore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
     try:
-        flags.out.mkdir(parents=True, exist_ok=True)
-        with get_context("spawn").Pool(flags.workers, initializer=start_worker) as pool:
-            run_all(flags.out, flags.studies, pool.imap_unordered)
-    except OSError as error:
-        sys.exit(f"error: --out {flags.out}: {error}")
+        flags.check(spg.Settings(**sizes))
+        claim(given.out, sizes)
+        with get_context("spawn").Pool(given.workers, ignore_ctrl_c) as pool:
+            ablate(Runner(given.out, sizes, pool.imap_unordered), given.studies, given.seeds)
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
     except KeyboardInterrupt:
         sys.exit("\nStopped. The same command picks up from here.")
-    print(f"Done. For tables and plots: python -m experiments.report {flags.out}")
 
 
 if __name__ == "__main__":

@@ -2,17 +2,15 @@
 
     python -m experiments.baselines --method d1 --task sudoku        # and any other flag of spg.py
 
-Each method is a loss and an advantage function. The baselines score one masked copy of each
-completion per update, so --copies, --beta and --omega do not affect them.
+Each method is a loss and an advantage function. A flag that the method has no use for is refused.
 
-l_i is the log-probability of the true token i, and A the advantage. Shapes: n completions (g per
+l_i is the log-probability of the true token i, and A the advantage. Shapes: N completions (g per
 prompt) of L tokens. A round takes mu updates.
 """
 
-from __future__ import annotations
-
+import argparse
 import math
-import sys
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -26,23 +24,24 @@ import torch
 from torch import Tensor
 
 import spg
-from spg import Completion, Loss, LossValue, Model, Update
-from spg_support.model.network import copy_weights
+from spg import Advantage, Completion, Loss, LossValue, Model, Update
+from spg_support import checkpoint, failures
+from spg_support.flags import as_flag
 
-Advantage = Callable[[Tensor], Tensor]  # rewards (prompts, g) -> (prompts, g)
 Weights = dict[str, Tensor]
 
 # These are D1's. The SPG paper gives none for its UniGRPO runs, so we use them there too.
 CLIP = 0.5
 KL_WEIGHT = 0.04
 
+REFERENCE = "reference.safetensors"  # in the run's folder
 
 # ---- What stands in for log pi ----
 
 
 class Estimate(NamedTuple):
-    logp: Tensor  # (n, L): l, which is 0 where not scored
-    is_scored: Tensor  # (n, L)
+    logp: Tensor  # (N, L): l, which is 0 where not scored
+    is_scored: Tensor  # (N, L)
 
 
 def score_masks(
@@ -103,7 +102,7 @@ def clipped_objective(logp: Tensor, old: Tensor, ref: Tensor, advantages: Tensor
 
         -min(r A, clip(r, 0.5, 1.5) A) + 0.04 (e^d - d - 1),   r = exp(l - l_old),   d = l_ref - l
 
-    logp, old, ref (n, L), advantages (n,) -> (n, L)
+    logp, old, ref (N, L), advantages (N,) -> (N, L)
     """
     A = advantages[:, None]
     r = (logp - old).exp()
@@ -119,11 +118,7 @@ def clipped_objective(logp: Tensor, old: Tensor, ref: Tensor, advantages: Tensor
 
 def snapshot(model: Model) -> Weights:
     """Copy the weights that train. With LLaDA those are the adapter's, and the base is shared."""
-    return {
-        name: weight.detach().clone()
-        for name, weight in model.named_parameters()
-        if weight.requires_grad
-    }
+    return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
 @contextmanager
@@ -144,20 +139,25 @@ def swapped(model: Model, weights: Weights) -> Iterator[None]:
 def reference_weights(model: Model, update: Update) -> Weights:
     """The weights before RL. A resumed model has lost them, so the run's folder keeps them."""
     weights = snapshot(model)
-    if not update.settings.out:  # With no folder there is no resuming.
+    folder = getattr(update.settings, "out", "")
+    if not folder:  # Then there is no resuming.
         return weights
+    path = Path(folder, REFERENCE)
 
-    # In round 1 the model still has them.
-    path = Path(update.settings.out, "reference.safetensors")
+    # In round 1 the model still has them. An earlier try at this round may have left its copy.
     if update.round == 1:
-        spg.write(path, safetensors.torch.save(weights))
+        if spg.RANK == 0:
+            contents = safetensors.torch.save(weights)
+            if path.exists() and path.read_bytes() != contents:
+                raise ValueError(f"--out {folder} holds another {REFERENCE}: choose another folder")
+            checkpoint.write(path, [contents])
         return weights
 
-    # The run has been resumed. Copying into the snapshot puts each tensor on its device.
-    source = f"--resume: the model before RL, {path},"
-    with spg.reading(source):
+    # Copying into the snapshot puts each tensor on its device.
+    with failures.reading(f"--resume: the model before RL, {path},"):
         saved = safetensors.torch.load_file(path)
-    copy_weights(source, saved, weights)
+        for name, weight in weights.items():
+            weight.copy_(saved[name])
     return weights
 
 
@@ -180,8 +180,8 @@ class History:
     def token_losses(
         self, estimate: Callable, model: Model, batch: list[Completion], update: Update
     ) -> tuple[Tensor, Tensor]:
-        """Returns the clipped objective, 0 where not scored, and is_scored: (n, L) each."""
-        # At a round's first micro-batch no step has been taken, so the model is the old policy.
+        """Returns the clipped objective, 0 where not scored, and is_scored: (N, L) each."""
+        # At a round's first call no step has been taken, so the model is the old policy.
         if update.round != self.round:
             self.start_round(model, update)
 
@@ -216,7 +216,7 @@ def unigrpo_loss(
 ) -> LossValue:
     """UniGRPO: the clipped objective on random masks. Every completion counts the same."""
     losses, is_scored = history.token_losses(rising_masks, model, batch, update)
-    per_completion = losses.sum(-1) / is_scored.sum(-1)  # (n,)
+    per_completion = losses.sum(-1) / is_scored.sum(-1)  # (N,)
     return per_completion.sum() / update.total_completions, {}
 
 
@@ -240,7 +240,7 @@ def wd1_loss(model: Model, batch: list[Completion], update: Update) -> LossValue
         return torch.zeros(()), {}
 
     logp, _ = one_step(model, batch, update)
-    weights = logp.new_tensor([completion.advantage for completion in batch])  # (n,)
+    weights = logp.new_tensor([completion.advantage for completion in batch])  # (N,)
     return -(weights * logp.sum(-1)).sum(), {}
 
 
@@ -256,7 +256,7 @@ def wd1_weights(rewards: Tensor) -> Tensor:
 def fixed_omega_loss(
     omega: float, model: Model, batch: list[Completion], update: Update
 ) -> LossValue:
-    """SPG whatever --omega says: 0 scores bad completions by the ELBO alone, and 1 by the EUBO."""
+    """SPG with a fixed omega: 0 scores bad completions by the ELBO alone, and 1 by the EUBO."""
     settings = replace(update.settings, omega=omega)
     return spg.spg_loss(model, batch, replace(update, settings=settings))
 
@@ -280,27 +280,53 @@ METHODS: dict[str, Callable[[], tuple[Loss, Advantage]]] = {
     "unigrpo": lambda: (partial(unigrpo_loss, History()), standardised_advantages),
 }
 
+# The settings that have no bearing on what a method learns.
+UNUSED = {
+    "elbo": ["beta", "omega"],
+    "eubo": ["omega"],
+    "no-negatives": ["beta", "omega"],
+    "d1": ["copies", "beta", "omega"],
+    "wd1": ["copies", "beta", "omega"],
+    "unigrpo": ["copies", "beta", "omega", "light_masking"],
+}
+
 
 @dataclass
 class Settings(spg.Settings):
-    method: str = spg.flag(
-        "method", "spg", f"one of {', '.join(METHODS)}; elbo and eubo ignore --omega"
-    )
+    method: str = spg.flag("method", "spg", f"one of {', '.join(METHODS)}")
+
+
+def check_new_run(s: Settings, argv: list[str] | None) -> None:
+    """Refuse what the method would ignore or overwrite, before any long work begins."""
+    # The settings do not tell a flag that was given from a default, so we look for it again.
+    parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS)
+    for name in UNUSED.get(s.method, []):
+        parser.add_argument(as_flag(name))
+    given, _ = parser.parse_known_args(argv)
+    if vars(given):
+        flags = " or ".join(as_flag(name) for name in vars(given))
+        raise ValueError(f"--method {s.method} has no use for {flags}")
+
+    if s.method == "random-masks" and s.block_length == s.gen_length:
+        raise ValueError("--method random-masks is SPG itself in one block: lower --block-length")
+
+    # Beside a checkpoint, the file may be that run's own. Round 1 will tell.
+    if s.method in ("d1", "unigrpo") and s.out:
+        has_run = Path(s.out, checkpoint.CHECKPOINT).exists()
+        if os.path.lexists(Path(s.out, REFERENCE)) and not has_run:
+            raise ValueError(f"--out {s.out} already holds {REFERENCE}: choose another folder")
 
 
 def main(argv: list[str] | None = None) -> None:
-    task, settings = spg.parse_flags(argv=argv, kind=Settings)
-    if settings.method not in METHODS:
-        sys.exit(f"error: --method must be one of {', '.join(METHODS)}, not {settings.method!r}")
+    task, s = spg.parse_flags(argv=argv, kind=Settings)
+    with spg.one_line_failures(s):
+        if s.method not in METHODS:
+            raise ValueError(f"--method must be one of {', '.join(METHODS)}, not {s.method!r}")
+        if not s.resume:  # A resumed run keeps the settings that it began with.
+            check_new_run(s, argv)
 
-    if settings.method == "random-masks" and settings.block_length == settings.gen_length:
-        spg.say(
-            "Warning: with one block, random masks are SPG's own, so this method changes nothing."
-            " Give a shorter --block-length."
-        )
-
-    loss, advantage = METHODS[settings.method]()
-    spg.train(task, loss=loss, advantage=advantage, settings=settings)
+    loss, advantage = METHODS[s.method]()
+    spg.train(task, loss=loss, advantage=advantage, settings=s)
 
 
 if __name__ == "__main__":

@@ -3,44 +3,34 @@
     python -m experiments.evaluate --task sudoku --adapter runs/sudoku/adapter
     python -m experiments.evaluate --task gsm8k --lengths 256 --decoders 32 32-random
 
-The model is loaded once. Every test takes half as many steps as it has tokens. Flags of spg.py such
-as --model and --eval-limit apply too. The test set is the paper's, unless --eval-data or the run in
---from-run names another.
+The model is loaded once. Every test takes half as many steps as it has tokens. The test set is the
+paper's, unless --eval-data or the run in --from-run names another. Problems that the weights are
+known to have trained on are left out.
 """
 
 import argparse
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import spg
-from spg_support.console import say
-from spg_support.errors import InputError
-from spg_support.run import launch, reuse
-from spg_support.run.command import one_line_failures, this_command
-from spg_support.run.flags import Parser
-from spg_support.run.folder import wait_for_all, write
-from spg_support.run.history import limited
-from tasks import TASKS, Problem, Task
+from experiments.tables import percent, print_header, print_row
+from spg_support import flags, gpu, launch
+from spg_support.run import Run
+from spg_support.show import excerpt, say
+from tasks import TASKS, Task
 
 LENGTHS = [128, 256, 512]
+SCORES = "scores.jsonl"
 
 # A decoder is named by its block length. It reveals the surest tokens first, unless it says random.
 DECODERS = ["16", "32", "64", "32-random", "whole", "whole-random"]
 USUAL_DECODER = "32"
-SAMPLER_FLAGS = (
-    "--gen-length",
-    "--block-length",
-    "--denoise-steps",
-    "--eval-steps",
-    "--random-order",
-)
+
+# The settings of spg.py that bear on these tests. The others are no flags here.
+OF_THE_MODEL = ["model", "keep_template", "adapter", "from_run", "last"]
+OF_THE_TESTS = ["eval_data", "eval_limit", "rollout_tokens", "out"]
 
 # The paper's scores in percent, with the usual decoder, at each of LENGTHS. Sudoku's count cells.
 PAPER_BEFORE_RL = {
@@ -62,6 +52,10 @@ class Test:
     length: int
     decoder: str
 
+    @property
+    def file(self) -> str:
+        return f"generations-{self.length}-{self.decoder}.jsonl"
+
     def settings(self, s: spg.Settings) -> spg.Settings:
         block, _, order = self.decoder.partition("-")
         return replace(
@@ -70,6 +64,7 @@ class Test:
             block_length=self.length if block == "whole" else int(block),
             eval_steps=max(self.length // 2, 1),
             random_order=order == "random",
+            cache=False,  # No test uses it, so none should set memory aside for it.
         )
 
 
@@ -88,117 +83,117 @@ def choose_tests(lengths: list[int] | None, decoders: list[str] | None) -> list[
 def check_tests(tests: list[Test], s: spg.Settings) -> None:
     for test in tests:
         if test.length < 1 or test.length % test.settings(s).block_length:
-            raise InputError(f"--lengths {test.length} does not divide into {test.decoder} blocks")
+            raise ValueError(f"--lengths {test.length} does not divide into {test.decoder} blocks")
+
+    # Only the first rank writes, so only it looks.
+    for name in [SCORES, *(test.file for test in tests)]:
+        if spg.RANK == 0 and os.path.lexists(Path(s.out, name)):
+            raise ValueError(f"--out {s.out} already holds {name}: choose another folder")
 
 
-def run_test(trainer: spg.Trainer, test: Test, problems: list[Problem]) -> dict[str, Any]:
-    usual = trainer.settings
-    trainer.settings = test.settings(usual)
+def why_not_comparable(task: Task, run: Run) -> str | None:
+    """Why the paper's figures may not stand beside this run's scores. None if they may."""
+    if not run.data.is_papers_test:
+        return "this is not its whole test set"
 
-    # Logits are made for a whole block, so longer blocks than planned for need smaller batches.
-    planned_share = usual.block_length / usual.gen_length
-    share = trainer.settings.block_length / test.length
-    trainer.settings.rollout_tokens = int(usual.rollout_tokens * min(planned_share / share, 1))
-
-    name = f"{test.length}-{test.decoder}"
-    score, answers = trainer.evaluate(problems, name)
-    trainer.settings = usual
-    write(Path(usual.out, f"generations-{name}.jsonl"), answers)
-    return {"length": test.length, "decoder": test.decoder} | score
+    # These two tasks generate their training problems, which may happen to be the paper's.
+    if task.name in ("sudoku", "countdown") and not run.state.seen_all:
+        return "these weights have no record of their problems, and may have trained on its test"
+    return None
 
 
-def table_row(task: Task, test: Test, score: dict[str, Any]) -> str:
-    lowest, highest = score["interval"]
-    cells = [str(test.length), test.decoder, f"{100 * score['accuracy']:.1f}"]
-    cells.append(f"{100 * lowest:.1f} to {100 * highest:.1f}")
-    if "cell_accuracy" in score:
-        cells.append(f"{100 * score['cell_accuracy']:.1f}")
-
-    for paper in (PAPER_BEFORE_RL, PAPER_SPG):
-        if test.decoder == USUAL_DECODER and test.length in LENGTHS:
-            cells.append(str(paper[task.name][LENGTHS.index(test.length)]))
-        else:
-            cells.append("")
-    return f"| {' | '.join(cells)} |"
-
-
-def table_header(task: Task) -> str:
-    columns = ["Length", "Decoder", "Correct, %", "95% interval"]
+def print_titles(task: Task) -> None:
+    ours = ["Length", "Decoder", "Correct, %", "95% interval", "Too long"]
     if task.name == "sudoku":
-        columns += ["Cells, %", "The paper's cells before RL", "The paper's cells with SPG"]
+        print_header(*ours, "Cells, %", "The paper's cells before RL", "The paper's cells with SPG")
     else:
-        columns += ["The paper's before RL", "The paper's with SPG"]
-    return f"| {' | '.join(columns)} |\n|" + "---|" * len(columns)
+        print_header(*ours, "The paper's before RL", "The paper's with SPG")
 
 
-@contextmanager
-def starting_afresh(task: Task) -> Iterator[None]:
-    """Tests do not resume, so after Ctrl-C we offer the same command with a new folder."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        folder = f"runs/{task.name}-tests-{time.strftime('%Y%m%d-%H%M%S')}"
-        sys.exit(f"\nStopped. The tests start over. To go on: {this_command('--out', folder)}")
+def print_score(task: Task, test: Test, score: dict[str, Any], is_comparable: bool) -> None:
+    interval = percent(*score["interval"], between=" to ")
+    ours = [test.length, test.decoder, percent(score["accuracy"]), interval, score["too_long"]]
+    if task.name == "sudoku":
+        ours.append(percent(score["cell_accuracy"]))
+
+    papers = ["", ""]
+    if is_comparable and test.decoder == USUAL_DECODER and test.length in LENGTHS:
+        column = LENGTHS.index(test.length)
+        papers = [str(table[task.name][column]) for table in (PAPER_BEFORE_RL, PAPER_SPG)]
+    print_row(*ours, *papers)
 
 
-def evaluate(task: Task, settings: spg.Settings, tests: list[Test]) -> list[dict[str, Any]]:
-    """Run the tests, saving each as it ends, and print their table."""
-    s = replace(settings)
-    with one_line_failures(s), starting_afresh(task), launch.launched(s, task, has_model=False):
-        if s.tiny or s.resume or s.check or s.ask:
-            raise InputError("--tiny, --resume, --check and --ask do not apply here")
-        check_tests(tests, s)
-        scores_file = Path(s.out, "scores.jsonl")
-        if scores_file.exists():
-            raise InputError(f"--out {s.out} already holds scores: choose another folder")
-        wait_for_all()
+def evaluate(task: Task, s: spg.Settings, tests: list[Test], device: str) -> list[dict[str, Any]]:
+    """Run the tests. Each is saved and printed as it ends."""
+    check_tests(tests, s)
+    run = Run(s, task.name, own_code=[], has_own_model=False)
+    data = run.load_data(task, needs_warm_start=False)
+    left_out = run.summary["left_out"]
 
-        tested = replace(s, eval_only=True, eval_data=s.eval_data or "paper")
-        data = limited(launch.load_data(tested, task, has_model=False), s.eval_limit)
-        for note in data.notes:
-            say(note)
-        if s.from_run and not s.eval_data and task.name in ("sudoku", "countdown"):
-            say("Warning: that run lacked --eval-data paper, so it may have seen these problems.")
-        torch.manual_seed(s.seed)
-        model, tokenizer = launch.make_model(s, launch.device_for(s))
-        trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
-        if s.from_run:
-            reuse.load_weights(trainer)
+    # `make_model` would fill in the batch sizes. It gets a copy, since each test has its own.
+    model, tokenizer = spg.make_model(replace(s), run.lora, device)
+    trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
+    if run.origin:
+        run.restore(trainer)
+    if max(test.length for test in tests) >= model.context:
+        raise ValueError(f"--lengths must be below the model's context of {model.context} tokens")
 
-        weights = s.from_run or s.adapter or "no adapter"
-        say(f"\n{task.name}, {len(data.test)} problems, with {weights}\n")
-        say(table_header(task))
-        scores = []
-        for test in tests:
-            scores.append(run_test(trainer, test, data.test))
-            write(scores_file, scores)
-            say(table_row(task, test, scores[-1]))
+    say(f"{s.model}, with {s.from_run or s.adapter or 'no adapter'}")
+    say(f"{task.name}: {len(data.test)} problems, and {left_out} left out")
+    for note in data.notes:
+        say(excerpt(note))
+    reason = why_not_comparable(task, run)
+    if reason:
+        say(f"The paper's figures are not shown: {reason}.")
+    else:
+        say("The paper's figures are for LLaDA-8B-Instruct.")
+    print_titles(task)
 
-        if any(score["too_long"] for score in scores):
-            say("\nSome prompts left no room for their answers, and were counted wrong.")
-        say(f"\nThe paper's figures are for LLaDA-8B-Instruct. Our answers are in {s.out}")
-        return scores
+    scores = []
+    for test in tests:
+        trainer.settings = test.settings(s)
+        if device == "cuda":
+            gpu.size_batches(model, trainer.settings)
+        score, answers = trainer.evaluate(data.test, f"{test.length}, {test.decoder}")
+
+        about = {"length": test.length, "decoder": test.decoder, "left_out": left_out}
+        scores.append(about | score)
+        run.write_rows(test.file, answers)
+        run.write_rows(SCORES, scores)
+        print_score(task, test, score, is_comparable=reason is None)
+
+    say(f"\nThe scores and the answers are in {s.out}")
+    return scores
 
 
 def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
-    parser = Parser(
+    parser = flags.Parser(
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,  # so that we get only what was given
     )
     parser.add_argument("--task", choices=TASKS, help="[that of --from-run, or else sudoku]")
     parser.add_argument("--lengths", nargs="+", type=int, help="tokens per answer")
     parser.add_argument("--decoders", nargs="+", choices=DECODERS)
-    flags, others = parser.parse_known_args(argv)
-    for word in others:
-        if word.partition("=")[0] in SAMPLER_FLAGS:
-            parser.error(f"each test sets its own {word}: choose with --lengths and --decoders")
+    for setting in fields(spg.Settings):
+        if setting.name in OF_THE_MODEL + OF_THE_TESTS:
+            kind = type(setting.default)
+            reading: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind}
+            parser.add_argument(flags.as_flag(setting.name), help="as in spg.py", **reading)
+    given = vars(parser.parse_args(argv))
+    tests = choose_tests(given.pop("lengths", None), given.pop("decoders", None))
 
     # These are tests of LLaDA, so we never fall back on the tiny model.
-    if flags.task:
-        others += ["--task", flags.task]
-    task, settings = spg.parse_flags(argv=["--no-tiny", *others])
-    return evaluate(task, settings, choose_tests(flags.lengths, flags.decoders))
+    given |= {"tiny": False, "eval_only": True}
+    try:
+        task, s = flags.choose(TASKS, spg.Settings, given, has_model=False)
+    except ValueError as error:
+        parser.error(str(error))
+    s.model = s.model or spg.LLADA
+    s.eval_data = s.eval_data or "paper"
+
+    with spg.one_line_failures(s), launch.launched(s, task, has_own_model=False) as device:
+        return evaluate(task, s, tests, device)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,27 @@
-"""Draw the curves of any run folders, tiny or 8B, finished or still going.
+"""Compare runs, tiny or 8B, finished or still going: print a table of them, and draw their curves.
 
     python -m experiments.plot runs/first runs/second --out runs/curves.png
+    python -m experiments.plot runs/first --animate      # a tiny Sudoku run's answer, step by step
 
 A figure is drawn faintly as it was logged, under its mean over the last twentieth of the run.
 """
 
 import argparse
+import json
 import math
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from experiments import figures
-from spg_support.run.flags import Parser
-from tasks import InputError, Problem, read_problems
+import spg
+from experiments.tables import percent, print_header, print_row
+from spg_support import checkpoint, failures, show
+from spg_support.flags import Parser
+from tasks import TASKS, Problem, read_problems
+
+Curve = dict[int, float]  # by round
 
 # The key in metrics.jsonl, and its panel's title.
 PANELS = {
@@ -24,68 +32,208 @@ PANELS = {
     "elbo": "ELBO (solid) and EUBO (dashed), per token",
     "completion_length": "Completion length",
 }
-# A second figure that shares a panel, and is drawn dashed.
-COMPANIONS = {"elbo": "eubo", "reward": "correct"}
+COMPANIONS = {"reward": "correct", "elbo": "eubo"}  # These share a panel, and are dashed.
+
+# ---- Reading a run ----
 
 
-def parse(row: dict[str, Any]) -> Problem:
-    """Keep a row's round, and those of the panels' figures that it has."""
-    figures: Problem = {"round": int(row["round"])}
-    for name in [*PANELS, *COMPANIONS.values()]:
-        if row.get(name) is not None:
-            figures[name] = float(row[name])
-    return figures
+@dataclass
+class Log:
+    """What a run's folder tells of it."""
+
+    metrics: list[dict[str, Any]]
+    summary: dict[str, Any]  # empty until the run has ended
+
+    def curve(self, name: str) -> Curve:
+        return {row["round"]: row[name] for row in self.metrics if name in row}
+
+    def validations(self) -> list[float]:
+        return list(self.curve("validation_accuracy").values())
 
 
-def read_runs(folders: list[Path]) -> dict[str, list[Problem]]:
-    """Each run's metrics, under its folder's name, or under its path if two names are the same."""
-    names = {folder.name for folder in folders}
-    are_names_distinct = len(names) == len(folders)
-
-    runs = {}
-    for folder in folders:
-        label = folder.name if are_names_distinct else str(folder)
-        runs[label] = read_problems(folder / "metrics.jsonl", parse)
-    return runs
+def parse_round(row: dict[str, Any]) -> dict[str, Any]:
+    """Keep the numbers. A round with no signal logs None for its bounds."""
+    numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
+    return numbers | {"round": int(row["round"])}
 
 
-def curve_of(rows: list[Problem], name: str) -> figures.Curve:
-    return {row["round"]: row[name] for row in rows if name in row}
+def read_log(folder: Path) -> Log:
+    metrics = read_problems(folder / "metrics.jsonl", parse_round)
+    path = folder / "summary.json"
+    if not path.exists():
+        return Log(metrics, summary={})
+    with failures.reading(str(path)):
+        summary = json.loads(path.read_bytes())
+        return Log(metrics, {name: summary[name] for name in ("before", "after", "best_round")})
 
 
-def draw(runs: dict[str, list[Problem]], panels: list[str]) -> Any:
-    """Returns a figure of these panels, three to a row, with a curve for each run."""
+# ---- The table ----
+
+
+def print_runs(logs: dict[str, Log]) -> None:
+    """A run keeps its best weights, even the first. So a collapse shows only on validation."""
+    of_tests = ["Before, %", "After, %", "95% interval", "Test problems", "Best round"]
+    print_header("Run", "Rounds", *of_tests, "Lowest validation, %", "Last validation, %")
+
+    for label, log in logs.items():
+        tests: list = ["", "not finished", "", "", ""]
+        if log.summary:
+            before = log.summary["before"]
+            after = log.summary["after"]
+            interval = percent(*after["interval"], between=" to ")
+            best_round = log.summary["best_round"] or "the start"
+            scores = [percent(before["accuracy"]), percent(after["accuracy"])]
+            tests = [*scores, interval, after["n"], best_round]
+
+        validations = log.validations()
+        lowest = min(validations, default=None)
+        print_row(label, len(log.metrics), *tests, percent(lowest), percent(*validations[-1:]))
+    print()
+
+
+# ---- The curves ----
+
+
+def new_figure(rows: int, columns: int, size: tuple[float, float] = (4.2, 3.6)) -> tuple[Any, list]:
+    """A figure, and its axes row by row. `size` is one panel's, in inches."""
+    try:
+        from matplotlib.figure import Figure  # It is optional, and the tables do without it.
+    except ImportError:
+        sys.exit("error: to draw, run `pip install matplotlib`, and then this command again")
+
+    width, height = size
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.grid(alpha=0.25)
+    return figure, axes
+
+
+def draw_curve(axis: Any, curve: Curve, **style: Any) -> None:
+    axis.plot(list(curve), list(curve.values()), **style)
+    axis.set_xlabel("round")
+
+
+def smoothed(curve: Curve) -> Curve:
+    """Each point becomes the mean over the twentieth of the run that ends there."""
+    values = list(curve.values())
+    window = max(len(values) // 20, 1)
+    means = {}
+    for end, round in enumerate(curve, start=1):
+        means[round] = fmean(values[max(end - window, 0) : end])
+    return means
+
+
+def draw_runs(logs: dict[str, Log], panels: list[str]) -> Any:
+    """A figure of these panels, three to a row, with a curve for each run."""
     columns = min(len(panels), 3)
-    figure, axes = figures.new_figure(math.ceil(len(panels) / columns), columns)
+    figure, axes = new_figure(math.ceil(len(panels) / columns), columns)
 
     for axis, name in zip(axes, panels):
-        axis.set_title(PANELS[name])
-        for i, (label, rows) in enumerate(runs.items()):
-            figures.noisy_curve(axis, curve_of(rows, name), f"C{i}", label)
+        axis.set_title(PANELS[name], fontsize=11)
+        for i, (label, log) in enumerate(logs.items()):
+            curve = log.curve(name)
+            colour = f"C{i}"
+            marker = "o" if len(curve) < 20 else None  # A lone point would not show as a line.
+            draw_curve(axis, curve, color=colour, alpha=0.25)
+            draw_curve(axis, smoothed(curve), color=colour, label=label, marker=marker)
             if name in COMPANIONS:
-                companion = figures.smoothed(curve_of(rows, COMPANIONS[name]))
-                figures.plot(axis, companion, color=f"C{i}", linestyle="--")
+                companion = log.curve(COMPANIONS[name])
+                draw_curve(axis, smoothed(companion), color=colour, linestyle="--")
     axes[0].legend()
     return figure
 
 
+# ---- The animation ----
+
+
+def cells_at(problem: Problem, steps: list[show.Pieces], number: int) -> list[str]:
+    """The 16 cells after a step, as the screen shows them: # is a mask, and * marks a wrong one."""
+    step = steps[min(number, len(steps) - 1)]  # An answer that has ended stays as it is.
+    text = "".join(show.grid_lines(problem, show.Panel("", step, finished=steps[-1])))
+    if len(text) != 2 * 16:
+        raise ValueError(f"--animate: an answer to the first test puzzle has {text}, and not 16")
+    return [text[start : start + 2].strip() for start in range(0, len(text), 2)]
+
+
+def draw_grid(axis: Any, title: str, cells: list[str], colour: str) -> None:
+    axis.clear()
+    axis.set(title=title, xlim=(-0.05, 4.05), ylim=(4.05, -0.05), aspect="equal")
+    axis.axis("off")
+
+    for place, cell in enumerate(cells):
+        row, column = divmod(place, 4)
+        fill = {"#": "#b8bec6", "*": "#f6a9a2"}.get(cell[-1], colour)
+        axis.bar(column, 1, 1, bottom=row, align="edge", color=fill, edgecolor="#888888")
+        axis.text(column + 0.5, row + 0.54, cell.strip("#*0"), ha="center", va="center", size=20)
+
+    box_edges = [0, 2, 4]
+    axis.hlines(box_edges, 0, 4, color="black", linewidth=2)
+    axis.vlines(box_edges, 0, 4, color="black", linewidth=2)
+
+
+def animate(folder: Path, log: Log, out: Path) -> None:
+    """The first test puzzle, as the run denoised it before training, and as its best weights do."""
+    state = checkpoint.read_state(folder, "--animate")
+    is_tiny_sudoku = state.fixed["--tiny"] and state.fixed["--task"] == "sudoku"
+    if not (is_tiny_sudoku and log.summary and state.steps_before):
+        raise ValueError(f"--animate: {folder} is not a finished run of tiny Sudoku")
+
+    problem = read_problems(folder / "generations.jsonl")[0]["problem"]
+    answer = spg.fit(TASKS["sudoku"], from_run=folder, ask=problem["puzzle"])
+    steps = {"before": state.steps_before, "after": answer["steps"]}
+
+    figure, (left, *others) = new_figure(1, 3, size=(2.4, 3.1))
+    draw_grid(left, "A held-out\npuzzle", list(problem["puzzle"]), colour="white")
+
+    def draw_frame(number: int) -> None:
+        for axis, when in zip(others, steps):
+            title = f"{when.capitalize()} SPG\n(solves {log.summary[when]['accuracy']:.0%} of them)"
+            draw_grid(axis, title, cells_at(problem, steps[when], number), colour="#dff3e3")
+
+    from matplotlib.animation import PillowWriter
+
+    draw_frame(0)  # Any refusal comes before the file is opened.
+    frames = max(len(steps["before"]), len(steps["after"]))
+    writer = PillowWriter(fps=4)
+    with writer.saving(figure, out, dpi=100):
+        for number in range(frames):
+            draw_frame(number)
+            writer.grab_frame()
+        for _ in range(12):  # Rest on the answers for three seconds.
+            writer.grab_frame()
+
+
+# ---- The command ----
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN", help="a folder that holds metrics.jsonl"
-    )
-    parser.add_argument("--panels", nargs="+", choices=PANELS, default=list(PANELS), help="[all]")
-    parser.add_argument("--out", type=Path, default="runs/curves.png", help="[%(default)s]")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument("--out", type=Path, help="[runs/curves.png, or RUN/denoising.gif]")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--panels", nargs="+", choices=PANELS, help="[all]")
+    what.add_argument("--animate", action="store_true", help="draw a GIF in place of the curves")
     flags = parser.parse_args(argv)
+    if flags.animate and len(flags.runs) > 1:
+        parser.error("--animate takes one run")
 
+    first = flags.runs[0]
+    out = flags.out or (first / "denoising.gif" if flags.animate else Path("runs/curves.png"))
     try:
-        runs = read_runs(flags.runs)
-        figures.save(draw(runs, flags.panels), flags.out)
-    except InputError as error:
-        sys.exit(f"error: {error}")
+        logs = {str(folder): read_log(folder) for folder in flags.runs}
+        print_runs(logs)
 
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if flags.animate:
+            animate(first, logs[str(first)], out)
+        else:
+            draw_runs(logs, flags.panels or list(PANELS)).savefig(out)
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    print(f"Wrote {out}")
 
-pyplot = figures.pyplot  # It can be imported from here too.
 
 if __name__ == "__main__":
     main()

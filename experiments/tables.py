@@ -2,6 +2,8 @@
 
 import math
 
+from spg_support.show import say
+
 
 def as_text(cell: object) -> str:
     """A float gets two decimals. NaN stands for a figure that was not measured."""
@@ -10,11 +12,16 @@ def as_text(cell: object) -> str:
     return str(cell)
 
 
+def percent(*shares: float | None, between: str = ", ") -> str:
+    """Shares from 0 to 1, as a cell. None stands for one that was not measured."""
+    return between.join(f"{100 * share:.1f}" for share in shares if share is not None)
+
+
 def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(as_text(cell) for cell in cells)} |", flush=True)
+    say(f"| {' | '.join(as_text(cell) for cell in cells)} |")
 
 
 def print_header(*titles: str) -> None:
-    print()
+    say("")
     print_row(*titles)
-    print("|" + "---|" * len(titles), flush=True)
+    say("|" + "---|" * len(titles))
