@@ -977,7 +977,7 @@ def warm_start(
         for index, problem in enumerate(rng.choices(problems, k=16)):
             answer = student.tokenizer.encode(teacher(problem, rng), add_special_tokens=False)
             if len(answer) > L:
-                raise ValueError(f"--gen-length {L} cuts short a demonstration of {len(answer)}")
+                raise ValueError(f"raise --gen-length {L}: the teacher wrote {len(answer)} tokens")
 
             # Just here all L tokens count as valid, so that the model learns to pad with EOS.
             completion = student.begin(problem, index)

@@ -7,12 +7,13 @@ which needs no other file of ours, no network and no GPU:
     pytest test_spg.py
 
 As in the paper, n is the number of tokens of a completion. A batch holds N completions, and each
-is masked in m copies. Equation numbers are those of arXiv 2510.09541v3.
+is masked in m copies. Equation numbers are those of arXiv 2510.09541v3. The finer points of
+spg.py, such as its padding and its optimiser, are checked in tests/test_method.py.
 """
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import combinations, permutations, product
 from math import log
@@ -179,16 +180,6 @@ def test_in_a_single_block_the_two_maskers_are_one():
         assert spg.block_masks(Random(0), *arguments) == spg.random_masks(Random(0), *arguments)
 
 
-def test_copies_get_different_blocks_while_there_are_enough():
-    for seed in range(50):
-        masks = spg.block_masks(Random(seed), length=12, m=6, block_length=4, light=0)
-
-        # With no light masking, a copy's first mask lies in its chosen block.
-        blocks = [is_masked.index(True) // 4 for is_masked in masks]
-        assert sorted(blocks[:3]) == [0, 1, 2]
-        assert sorted(blocks[3:]) == [0, 1, 2]
-
-
 # ---- The bounds. spg.py gives them per token, so they are multiplied by n here. ----
 
 
@@ -213,7 +204,7 @@ def first_update(batch, settings):
 def scored_copies(model, xs, masks):
     """Have spg.py score each x under the given masks. -> logp, is_masked, is_valid"""
     batch = [spg.Completion(PROMPT, x, advantage=1.0, index=j) for j, x in enumerate(xs)]
-    settings = spg.Settings(copies=len(masks), gen_length=model.n, light_masking=0)
+    settings = spg.Recipe(copies=len(masks), gen_length=model.n, light_masking=0)
     return spg.masked_logp(model, batch, first_update(batch, settings), lambda *_: masks)
 
 
@@ -333,7 +324,7 @@ def test_below_that_the_eubo_is_often_no_bound():
 def randomly_masked(model, x, m, repeats):
     """Score m random copies of x, many times over, as one batch. -> logp, is_masked, is_valid"""
     batch = [spg.Completion(PROMPT, x, advantage=1.0, index=j) for j in range(repeats)]
-    settings = spg.Settings(copies=m, gen_length=model.n, light_masking=0)
+    settings = spg.Recipe(copies=m, gen_length=model.n, light_masking=0)
     return spg.masked_logp(model, batch, first_update(batch, settings), spg.random_masks)
 
 
@@ -405,32 +396,12 @@ def test_the_bounds_of_two_copies_by_hand():
     assert spg.eubo(*copies, beta=2).tolist() == approx([LONG_EUBO, SHORT_EUBO])
 
 
-@pytest.mark.parametrize("hopeless", [-65.0, -1e4])
-def test_hopeless_tokens_and_an_immediate_eos_give_finite_gradients(hopeless):
-    """In float32, p^1.5 has almost no digits left at the first log p, and is 0 at the second."""
-    logp = torch.full((2, 2, 3), hopeless, requires_grad=True)
-    is_masked = torch.ones(2, 2, 3, dtype=torch.bool)
-    is_valid = torch.tensor([[True, True, True], [True, False, False]])
-    spg.eubo(logp, is_masked, is_valid, beta=1.5).sum().backward()
-
-    # A completion's gradient is shared evenly between its valid tokens and the two equal copies.
-    expected = torch.tensor([[1 / 6, 1 / 6, 1 / 6], [1 / 2, 0, 0]])
-    assert logp.grad == approx(expected.expand(2, 2, 3), rel=1e-3)
-
-
-# ---- Advantages and the loss ----
+# ---- The loss ----
 
 
 def test_advantages_compare_within_a_group_and_keep_their_scale():
     rewards = torch.tensor([[0.0, 0.0, 3.0], [10.0, 30.0, 20.0]])
     assert spg.group_advantages(rewards).tolist() == [[-1, -1, 2], [-10, 10, 0]]
-
-
-def test_equal_rewards_give_exactly_no_advantage():
-    """A mean of six equal floats can be off by a rounding, which Adam would scale up to a step."""
-    levels = torch.linspace(0, 1, 101)
-    rewards = levels[:, None].repeat(1, 6)
-    assert not spg.group_advantages(rewards).any()
 
 
 @pytest.mark.parametrize("omega", [0, 0.25, 1])
@@ -504,16 +475,10 @@ def test_proposition_1_names_the_omega_of_least_variance(seed):
         assert gradients(best).var() < gradients(other).var()
 
 
-def test_prompts_are_padded_on_the_left_and_completions_filled_up_with_masks():
-    ids, is_real = spg.pad(Toy(3), [[1], [0, 1]], [[0, EOS], [1, 1, 0]], length=3)
-    assert ids.tolist() == [[EOS, 1, 0, EOS, MASK], [0, 1, 1, 1, 0]]
-    assert is_real.int().tolist() == [[0, 1, 1, 1, 1], [1, 1, 1, 1, 1]]
-
-
 def test_a_copy_is_masked_then_predicted_and_its_true_tokens_are_picked_out():
     model = Toy(4, may_end=True)
     batch = [spg.Completion([1, 0], [0, 1, EOS], advantage=1.0, index=0)]
-    update = first_update(batch, spg.Settings(copies=1, gen_length=4, light_masking=0))
+    update = first_update(batch, spg.Recipe(copies=1, gen_length=4, light_masking=0))
     masks = [[True, False, True]]
     logp, is_masked, is_valid = spg.masked_logp(model, batch, update, lambda *_: masks)
 
@@ -531,7 +496,7 @@ def test_a_copy_is_masked_then_predicted_and_its_true_tokens_are_picked_out():
 def test_the_loss_masks_by_blocks_and_masks_the_context_lightly():
     model = Toy(4)
     batch = [spg.Completion([0] * 10, [0, 1, 1, 0], advantage=1.0, index=0)]
-    settings = spg.Settings(copies=4000, gen_length=4, block_length=2, light_masking=0.2)
+    settings = spg.Recipe(copies=4000, gen_length=4, block_length=2, light_masking=0.2)
     spg.spg_loss(model, batch, first_update(batch, settings))
     shares = (model.inputs[0] == MASK).float().mean(0).tolist()
 
@@ -559,7 +524,7 @@ def test_spg_loss_follows_the_settings_and_divides_by_the_whole_update_s_tokens(
         return masks * (m // len(masks))
 
     # This part of the batch holds 8 of the update's 30 tokens.
-    settings = spg.Settings(copies=36, gen_length=3, beta=beta, omega=omega, light_masking=0)
+    settings = spg.Recipe(copies=36, gen_length=3, beta=beta, omega=omega, light_masking=0)
     update = spg.Update(settings, round=1, number=0, total_tokens=30, total_completions=10)
     loss, _ = spg.spg_loss(model, batch, update, exact_masker)
 
@@ -584,7 +549,7 @@ def test_a_step_raises_a_rewarded_answer_and_lowers_a_punished_one(seed, omega):
         spg.Completion(PROMPT, good, advantage=1.0, index=0),
         spg.Completion(PROMPT, bad, advantage=-1.0, index=1),
     ]
-    settings = spg.Settings(gen_length=4, block_length=2, omega=omega, seed=seed)
+    settings = spg.Recipe(gen_length=4, block_length=2, omega=omega, seed=seed)
     loss, _ = spg.spg_loss(model, batch, first_update(batch, settings))
     loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
@@ -677,15 +642,6 @@ def test_one_token_at_a_time_in_random_order_samples_the_exact_likelihood():
     assert_drawn_from(samples.tolist(), law)
 
 
-def test_a_draw_has_a_temperature_and_its_confidence_has_none():
-    """At temperature 1/2, chances of 0.25 and 0.75 are squared, and so become 0.1 and 0.9."""
-    logits = torch.tensor([0.25, 0.75, 0, 0]).log().expand(1, 2, 4)
-    uniform = torch.tensor([[0.09, 0.11]])
-    tokens, confidence = spg.draw(logits, 0.5, uniform, MASK)
-    assert tokens.tolist() == [[0, 1]]
-    assert confidence[0].tolist() == approx([log(0.25), log(0.75)])
-
-
 def test_greedy_decoding_keeps_the_surest_guess_and_guesses_the_rest_again():
     # The first guess is [0, 1], and its 1 is the surer. Seeing that 1, the model changes its mind.
     model = Toy(2)
@@ -698,26 +654,7 @@ def test_greedy_decoding_keeps_the_surest_guess_and_guesses_the_rest_again():
     assert greedy(denoise_steps=2, temperature=0).tolist() == [[1, 1]] * 20
 
 
-def test_the_sampler_stops_after_the_block_that_holds_an_eos():
-    model = Toy(4, may_end=True)
-    model.teach([MASK, MASK, MASK, MASK], position=1, chances=[0, 0, 1])
-    model.teach([MASK, EOS, MASK, MASK], position=0, chances=[0, 1, 0])
-    samples = spg.generate(model, [PROMPT], gen_length=4, denoise_steps=4, block_length=2)
-
-    # EOS came first, yet its block was finished. The second block took no forward pass.
-    assert samples.tolist() == [[1, EOS, EOS, EOS]]
-    assert len(model.inputs) == 2
-
-
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_the_sampler_never_writes_a_mask(temperature):
-    model = Toy(2)
-    model.bias[MASK] = 20  # This makes the mask its favourite token.
-    samples = spg.generate(model, [PROMPT] * 100, 2, 2, 2, temperature)
-    assert set(samples.flatten().tolist()) <= {0, 1}
-
-
-# ---- Algorithm 1: the rounds, a round, an update ----
+# ---- Algorithm 1 ----
 
 
 class Digits:
@@ -745,28 +682,11 @@ class Dictation:
 
 
 PROBLEM = {"answer": "0110"}
-SETTINGS = spg.Settings(gen_length=4, block_length=2, denoise_steps=4, temperature=1, updates=1)
+SETTINGS = spg.Recipe(gen_length=4, block_length=2, denoise_steps=4, temperature=1, updates=1)
 
 
 def make_trainer(model, loss=spg.spg_loss, **settings):
     return spg.Trainer(Dictation(), model, Digits(), replace(SETTINGS, **settings), loss)
-
-
-@dataclass
-class Call:
-    batch: list
-    update: spg.Update
-
-
-class Recorder:
-    """A loss that teaches nothing, and keeps what the loop hands it."""
-
-    def __init__(self):
-        self.calls = []
-
-    def __call__(self, model, batch, update):
-        self.calls.append(Call(batch, update))
-        return torch.zeros(()), {}
 
 
 def test_the_loop_learns_the_one_answer_that_is_rewarded():
@@ -782,32 +702,14 @@ def test_the_loop_learns_the_one_answer_that_is_rewarded():
     assert chance_of_the_answer() > 0.8
 
 
-def test_the_rounds_go_through_all_training_problems_before_any_comes_again():
-    answers = digit_strings(3)
-    problems = [{"answer": Digits().decode(answer)} for answer in answers]
-    recorder = Recorder()
-    make_trainer(Toy(4), recorder, rounds=8, prompts=2, group_size=2).learn(problems)
-    assert [call.update.round for call in recorder.calls] == [1, 2, 3, 4, 5, 6, 7, 8]
-
-    # Four rounds of two prompts make one pass over the eight problems. Each pass is shuffled anew.
-    drawn = []
-    for call in recorder.calls:
-        drawn += [completion.prompt for completion in call.batch if completion.index % 2 == 0]
-    assert sorted(drawn[:8]) == answers
-    assert sorted(drawn[8:]) == answers
-    assert drawn[:8] != drawn[8:]
-
-
 def test_a_round_rewards_g_completions_of_each_prompt_and_compares_them_with_each_other():
-    recorder = Recorder()
-    trainer = make_trainer(Toy(4, may_end=True), recorder, group_size=20)
+    trainer = make_trainer(Toy(4, may_end=True), group_size=20)
     metrics = trainer.run_round([{"answer": "0000"}, {"answer": "111"}], 1)
-    (call,) = recorder.calls
 
     # These two problems pay for each 0, and for each 1 among the first three tokens.
     all_rewards = []
     for prompt in ([0, 0, 0, 0], [1, 1, 1]):
-        group = [completion for completion in call.batch if completion.prompt == prompt]
+        group = [completion for completion in trainer.rollouts if completion.prompt == prompt]
         rewards = [completion.tokens[: len(prompt)].count(prompt[0]) for completion in group]
         assert len(group) == 20
         assert len(set(rewards)) > 1
@@ -817,41 +719,6 @@ def test_a_round_rewards_g_completions_of_each_prompt_and_compares_them_with_eac
         all_rewards += rewards
 
     assert metrics["reward"] == approx(fmean(all_rewards))
-
-
-@pytest.mark.parametrize("random_order", [False, True])
-def test_a_round_samples_as_the_settings_say_and_keeps_tokens_through_the_first_eos(random_order):
-    model = Toy(4, may_end=True)
-    recorder = Recorder()
-    trainer = make_trainer(model, recorder, temperature=1.7, random_order=random_order)
-    trainer.run_round([PROBLEM] * 500, 1)
-
-    law = Counter()
-    for x, chance in sampler_law(model, TWO_BLOCKS, [1, 1], 1.7, random_order).items():
-        valid = x[: x.index(EOS) + 1] if EOS in x else x
-        law[valid] += chance
-
-    samples = [completion.tokens for call in recorder.calls for completion in call.batch]
-    assert_drawn_from(samples, law)
-
-
-def test_each_round_samples_afresh_and_a_seed_repeats_it():
-    def samples(seed, round):
-        recorder = Recorder()
-        make_trainer(Toy(4), recorder, seed=seed).run_round([PROBLEM] * 4, round)
-        return [completion.tokens for completion in recorder.calls[0].batch]
-
-    assert samples(seed=0, round=1) == samples(seed=0, round=1)
-    assert samples(seed=0, round=1) != samples(seed=0, round=2)
-    assert samples(seed=0, round=1) != samples(seed=1, round=1)
-
-
-def test_evaluation_is_greedy():
-    model = Toy(1)
-    model.teach([MASK], position=0, chances=[0.45, 0.55, 0])
-    trainer = make_trainer(model, gen_length=1, block_length=1, temperature=1)
-    score, _ = trainer.evaluate([{"answer": "1"}] * 30 + [{"answer": "0"}] * 10, "test")
-    assert score["accuracy"] == 30 / 40
 
 
 def test_a_round_takes_mu_steps_on_one_batch():
@@ -870,105 +737,6 @@ def test_a_round_takes_mu_steps_on_one_batch():
     assert batches[0] == batches[1] == batches[2]
     assert not weights[0].equal(weights[1])
     assert not weights[1].equal(weights[2])
-
-
-def test_every_completion_gets_fresh_masks_in_every_update():
-    drawn = []
-
-    def watched_masker(*arguments):
-        masks = spg.block_masks(*arguments)
-        drawn.append(str(masks))
-        return masks
-
-    # Rewards that all differ leave no completion without an advantage, so each one is masked.
-    rng = Random(0)
-    loss = partial(spg.spg_loss, masker=watched_masker)
-    trainer = make_trainer(Toy(4), loss, group_size=2, updates=3, copies=30)
-    trainer.task.grade = lambda problem, text: (rng.random(), False)
-    trainer.run_round([PROBLEM] * 2, 1)
-    trainer.run_round([PROBLEM] * 2, 2)
-
-    # 2 rounds x 3 updates x 4 completions. With 30 copies each, no two match by chance.
-    assert len(drawn) == 24
-    assert len(set(drawn)) == 24
-
-
-@pytest.mark.parametrize("batch_tokens", [1, 30, 1000])
-def test_an_update_s_gradient_is_that_of_the_whole_batch_however_it_is_cut(batch_tokens):
-    """The budgets hold 1, 3 and all 4 of these completions, as two copies of 5 tokens each."""
-    batch = [
-        spg.Completion(PROMPT, [0, 1, 1, 0], advantage=2.0, index=0),
-        spg.Completion(PROMPT, [EOS], advantage=-1.5, index=1),
-        spg.Completion(PROMPT, [1, EOS], advantage=0.0, index=2),
-        spg.Completion(PROMPT, [1, 1, EOS], advantage=-0.5, index=3),
-    ]
-    whole = Toy(4, may_end=True)
-    update = spg.Update(SETTINGS, round=1, number=0, total_tokens=10, total_completions=4)
-    loss, _ = spg.spg_loss(whole, batch, update)
-    loss.backward()
-
-    # A hook collects the gradient of each part.
-    cut = Toy(4, may_end=True)
-    parts = []
-    cut.table.register_hook(lambda gradient: parts.append(gradient.clone()))
-    trainer = make_trainer(cut, batch_tokens=batch_tokens, max_grad_norm=1000)
-    figures = dict(trainer.update(batch, round=1, number=0, lr=0.1))
-
-    assert torch.allclose(sum(parts), whole.table.grad, atol=1e-6)
-    assert figures["grad_norm"] == approx([whole.table.grad.norm().item()])
-
-
-def loss_with_slope(slope):
-    """A loss whose gradient is `slope` for the toy's first weight, and 0 for the others."""
-    return lambda model, batch, update: (slope * model.table[0, 0, 0], {})
-
-
-ANY_BATCH = [spg.Completion(PROMPT, [0, 1, 1, 0], advantage=1.0, index=0)]
-
-
-def test_an_update_clips_the_gradient_and_takes_an_adamw_step():
-    model = Toy(4)
-    trainer = make_trainer(model, max_grad_norm=0.2)
-    lr = 0.5
-    weight = model.table[0, 0, 0].item()
-    mean = 0
-    mean_square = 0
-
-    # Only the second gradient is longer than 0.2.
-    for step, slope, clipped in [(1, 0.05, 0.05), (2, -30, -0.2), (3, 0.01, 0.01)]:
-        trainer.loss = loss_with_slope(slope)
-        trainer.update(ANY_BATCH, round=1, number=step - 1, lr=lr)
-
-        # AdamW by hand, with betas of 0.9 and 0.99 and a weight decay of 0.1.
-        mean = 0.9 * mean + 0.1 * clipped
-        mean_square = 0.99 * mean_square + 0.01 * clipped**2
-        direction = mean / (1 - 0.9**step) / math.sqrt(mean_square / (1 - 0.99**step))
-        weight -= lr * (direction + 0.1 * weight)
-        assert model.table[0, 0, 0].item() == approx(weight, abs=1e-5)
-
-
-@pytest.mark.parametrize("half_life, lr", [(0, 0.4), (2, 0.1)])
-def test_the_learning_rate_of_round_5_is_constant_or_has_halved_twice(half_life, lr):
-    model = Toy(4)
-    model.table.data[0, 0, 0] = 0
-    trainer = make_trainer(model, loss_with_slope(1), lr=0.4, lr_half_life=half_life)
-    trainer.run_round([PROBLEM], 5)
-
-    # Adam's first step is as long as the learning rate, and a weight of 0 does not decay.
-    assert model.table[0, 0, 0].item() == approx(-lr, abs=1e-5)
-
-
-@pytest.mark.parametrize("slope", [0, math.inf, math.nan])
-def test_an_update_with_no_signal_or_an_overflow_takes_no_step(slope):
-    # A first step leaves momentum, which would move the weights even on a gradient of 0.
-    model = Toy(4)
-    trainer = make_trainer(model, loss_with_slope(1))
-    trainer.update(ANY_BATCH, round=1, number=0, lr=0.1)
-    before = model.table.detach().clone()
-
-    trainer.loss = loss_with_slope(slope)
-    trainer.update(ANY_BATCH, round=1, number=1, lr=0.1)
-    assert model.table.equal(before)
 
 
 # ---- The warm start ----
@@ -995,31 +763,3 @@ def test_the_warm_start_learns_the_demonstrations_in_their_proportions_and_no_re
     short = math.exp(exact_log_likelihood(model, [0, EOS, EOS]))
     assert long == approx(0.75, abs=0.05)
     assert short == approx(0.25, abs=0.05)
-
-
-def test_the_warm_start_masks_as_pretraining_does_with_no_blocks_and_a_clean_prompt():
-    class Blind(Toy):
-        """A completion of several blocks is too long for a table, so all positions share a row."""
-
-        def logits(self, state):
-            return self.table[0, 0].expand(*state.shape, 4)
-
-    model = Blind(1)
-    model.n = 64
-    trainer = make_trainer(model, gen_length=64, block_length=32, warm_steps=10)
-    spg.warm_start(trainer, [PROBLEM], teacher=lambda problem, rng: "1" * 64)
-
-    # Random masks hide about half of each block. Block-wise ones would hide 1/4 and 3/4.
-    is_masked = (torch.cat(model.inputs) == MASK).float()
-    prompt, first_block, second_block = is_masked.split([4, 32, 32], dim=1)
-    assert not prompt.any()
-    assert first_block.mean().item() == approx(0.5, abs=0.1)
-    assert second_block.mean().item() == approx(0.5, abs=0.1)
-
-
-def test_the_warm_start_says_when_it_cuts_a_demonstration(capsys):
-    trainer = make_trainer(Toy(4), warm_steps=1)
-    spg.warm_start(trainer, [PROBLEM], teacher=lambda problem, rng: "0110")
-    assert "cut" not in capsys.readouterr().out
-    spg.warm_start(trainer, [PROBLEM], teacher=lambda problem, rng: "01101")
-    assert "up to 5 tokens were cut" in capsys.readouterr().out

@@ -2,23 +2,23 @@
 
     python -m examples.code_task --allow-code-execution --benchmark humaneval
 
-This runs what the model writes, under limits that are no security boundary: use a container. The
-paper trains on KodCode-Light-RL-10K, which has no plain file. We train on MBPP's training split,
-or on --train-data. The reward is in code_reward.py, and docs/code.md explains the whole task.
+This runs what the model writes, under limits that are no security boundary: use a container. From
+Python, allow it by setting SPG_ALLOW_CODE_EXECUTION=1. The paper trains on KodCode-Light-RL-10K,
+which has no plain file. We train on MBPP's training split, or on --train-data. The reward is in
+code_reward.py, and docs/code.md explains the whole task.
 """
 
 import ast
+import os
 import sys
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import spg
-from examples import code_reward, sandbox
+from examples import sandbox
 from examples.code_reward import FORMAT_BONUS, is_humaneval, reward, tests_of
-from spg_support.data.files import reads
-from tasks import Problem, Splits, Task, download, loader, read_problems
+from tasks import Problem, Published, Splits, Task, loader, read_problems
 
 # ---- The prompt ----
 
@@ -46,10 +46,12 @@ def prompt(problem: Problem) -> str:
 # ---- Reading a row ----
 
 
-@reads("text", "test_list", "test_setup_code", "prompt", "test", "entry_point")
 def parse(row: dict[str, Any]) -> Problem:
     """Refuse a row that no answer could pass, and keep the others as they are."""
-    check_fields(row)
+    names = ["prompt", "test", "entry_point"] if is_humaneval(row) else ["text"]
+    for name in names:
+        if not isinstance(row[name], str) or not row[name]:
+            raise ValueError(f"the field {name!r} is empty, or is not text")
 
     # The row's own code must be valid Python.
     try:
@@ -64,22 +66,8 @@ def parse(row: dict[str, Any]) -> Problem:
         raise ValueError(f"{line!r:.80} is not valid Python: {error.msg}") from error
 
     if not tests:
-        raise ValueError(
-            "there is no test: expected a test_list, or a test that defines check(candidate)"
-        )
+        raise ValueError("no test: give a test_list, or a test that defines check(candidate)")
     return row
-
-
-def check_fields(row: dict[str, Any]) -> None:
-    names = ("prompt", "test", "entry_point") if is_humaneval(row) else ("text", "test_list")
-
-    # A missing field raises KeyError, which `read_problems` reports with the row's number.
-    required = {name: row[name] for name in names}
-
-    for name, value in required.items():
-        has_right_type = isinstance(value, str) or name == "test_list"
-        if not value or not has_right_type:
-            raise ValueError(f"the field {name!r} is empty, or is not text")
 
 
 def parse_test_list(tests: Any) -> list[str]:
@@ -97,24 +85,19 @@ GITHUB = "https://raw.githubusercontent.com"
 HUMANEVAL = f"{GITHUB}/openai/human-eval/6d43fb980f9fee3c892a914eda09951f772ad10d"
 MBPP = f"{GITHUB}/google-research/google-research/f82046ba5aabbbb427dbfd38a254d26bff08b533"
 
-# Each benchmark's address and SHA-256.
-SOURCES = {
-    "humaneval": (
-        f"{HUMANEVAL}/data/HumanEval.jsonl.gz",
-        "b796127e635a67f93fb35c04f4cb03cf06f38c8072ee7cee8833d7bee06979ef",
+BENCHMARKS = {
+    "humaneval": Published(
+        url=f"{HUMANEVAL}/data/HumanEval.jsonl.gz",
+        sha256="b796127e635a67f93fb35c04f4cb03cf06f38c8072ee7cee8833d7bee06979ef",
+        parse=parse,
     ),
-    "mbpp": (
-        f"{MBPP}/mbpp/mbpp.jsonl",
-        "ccf64ceae9c5403bf50a044cb6d505bfd2a2963ee58338ba268fd65beab92a9f",
+    "mbpp": Published(
+        url=f"{MBPP}/mbpp/mbpp.jsonl",
+        sha256="ccf64ceae9c5403bf50a044cb6d505bfd2a2963ee58338ba268fd65beab92a9f",
+        parse=parse,
     ),
 }
 MBPP_SIZE = 974
-
-
-def fetch(benchmark: str, flag: str) -> str:
-    """Download a benchmark, and give its path. `flag` is how to supply the file by hand."""
-    url, sha256 = SOURCES[benchmark]
-    return str(download(url, sha256, flag))
 
 
 def key(problem: Problem) -> str:
@@ -138,58 +121,51 @@ def load(train_file: str, eval_file: str, is_training: bool, benchmark: str = "m
     notes: list[str] = []
     train_rows = []
     if is_training and train_file:
-        train_rows = read_problems(train_file, parse, notes)
-    if eval_file == "paper" and not Path(eval_file).is_file():  # Both benchmarks are the paper's.
-        eval_file = ""
-    if eval_file:
-        test_rows = read_problems(eval_file, parse, notes)
+        train_rows = read_problems(train_file, parse, notes, "--train-data")
+    if eval_file in ("", "paper"):  # Both benchmarks are the paper's.
+        test_rows = BENCHMARKS[benchmark].fetch("--eval-data")
+        notes.append(f"The test set is {benchmark}'s.")
     else:
-        test_rows = read_problems(fetch(benchmark, "--eval-data"), parse)
+        test_rows = read_problems(eval_file, parse, notes, "--eval-data")
     if is_training and not train_file:
-        train_rows = read_problems(fetch("mbpp", "--train-data"), parse)
+        train_rows = BENCHMARKS["mbpp"].fetch("--train-data")
 
     # MBPP is cut by its published ids. Any other file is taken whole.
     mbpp_train = mbpp_ids(train_rows, 601, 974)
     mbpp_test = mbpp_ids(test_rows, 11, 510)
     train = mbpp_train or train_rows
     test = mbpp_test or test_rows
+    if mbpp_test:
+        notes.append("Testing on MBPP's ids 11 to 510.")
 
-    # The usual loader keeps test problems out of training, and holds some out for validation.
+    # By `key`, the loader keeps test problems out of training, and a run trained ones out of tests.
     make_splits = loader(lambda: train, lambda: test, parse, key)
     splits = make_splits("", "", is_training)
+    splits.notes = notes
 
-    # Tell the user what was chosen.
-    if mbpp_test:
-        splits.notes = ["Testing on MBPP's test ids, 11 to 510.", *notes]
-    else:
-        splits.notes = [f"Testing on all of {eval_file or 'HumanEval'}.", *notes]
-
-    tested = {key(problem) for problem in splits.test}
+    tested = {key(problem) for problem in test}
     leaks = sum(key(problem) in tested for problem in train)
     if leaks:
-        splits.notes.append(f"Left out {leaks} training problem(s) that the test set has too.")
+        notes.append(f"Left out {leaks} training problem(s) that the test set has too.")
 
+    # MBPP has a validation split of its own, so all of its few training problems can be used.
     if mbpp_train:
-        use_mbpp_validation(splits, train_rows)
+        splits.train += splits.validation
+        taken = {key(problem) for problem in splits.train + test}
+        candidates = mbpp_ids(train_rows, 511, 600)
+        unseen = [problem for problem in candidates if key(problem) not in taken]
+        splits.validation = unseen[: len(test)]
+        notes.append("Training on MBPP's ids 601 to 974, and validating on 511 to 600.")
     return splits
-
-
-def use_mbpp_validation(splits: Splits, mbpp: list[Problem]) -> None:
-    """MBPP has a validation split of its own, so all of its few training problems can be used."""
-    splits.train += splits.validation
-
-    taken = {key(problem) for problem in splits.train + splits.test}
-    unseen = [problem for problem in mbpp_ids(mbpp, 511, 600) if key(problem) not in taken]
-    splits.validation = unseen[: len(splits.test)]
-    splits.notes.append(
-        "Training on MBPP's ids 601 to 974 (the paper uses KodCode), validating on 511 to 600."
-    )
 
 
 # ---- The task and its command ----
 
 
 def code_task(benchmark: str = "mbpp", seconds: int = sandbox.SECONDS) -> Task:
+    if benchmark not in BENCHMARKS:
+        raise ValueError(f"--benchmark must be mbpp or humaneval, not {benchmark!r}")
+
     def passes_every_test(problem: Problem, text: str) -> bool:
         return reward(problem, text, seconds) == FORMAT_BONUS + 1
 
@@ -208,56 +184,32 @@ TASK = code_task()
 
 @dataclass
 class Settings(spg.Settings):
-    allow_code_execution: bool = spg.flag(
-        "code", False, "required: agree to run the programs that the model writes"
-    )
-    benchmark: str = spg.flag(
-        "code", "", "the test set, unless --eval-data gives one: mbpp (the default) or humaneval"
-    )
-    time_limit: int = spg.flag(
-        "code", sandbox.SECONDS, "CPU seconds for one program and all its tests", least=1
-    )
-
-
-def check_sandbox(seconds: int) -> None:
-    """Find out at once if programs cannot run here, and not from a whole run of wrong answers."""
-    try:
-        has_passed = sandbox.run(program=[], tests=["pass"], seconds=seconds)
-    except OSError as error:
-        sys.exit(f"error: {error}")
-
-    if has_passed != [True]:
-        sys.exit(
-            "error: even an empty program fails: "
-            "is a `ulimit` below the limits in examples/sandbox.py?"
-        )
+    allow_code_execution: bool = spg.flag("code", False, "agree to run what the model writes")
+    benchmark: str = spg.flag("code", "", "the test set: mbpp (the default) or humaneval")
+    time_limit: int = spg.flag("code", sandbox.SECONDS, "CPU seconds for each program", least=1)
 
 
 def main(argv: list[str] | None = None) -> None:
-    _, settings = spg.parse_flags(TASK, argv, kind=Settings)
+    # The variable stands in for the flag. One of the two is always given, so that a stored run's
+    # settings, which may be someone else's, can never allow anything.
+    consent = "--allow-code-execution" if sandbox.is_allowed() else "--no-allow-code-execution"
+    given = sys.argv[1:] if argv is None else argv
+    _, s = spg.parse_flags(TASK, [consent, *given], kind=Settings)
+    os.environ[sandbox.ALLOW] = "1" if s.allow_code_execution else "0"
 
     # Every refusal comes before the model is loaded.
-    if not settings.allow_code_execution and not settings.ask:  # --ask runs nothing.
-        sys.exit(
-            "error: this runs code that the model writes. "
-            "Use a container, and add --allow-code-execution"
-        )
-    benchmark = settings.benchmark.lower() or "mbpp"
-    if benchmark not in SOURCES:
-        sys.exit(f"error: --benchmark must be mbpp or humaneval, not {settings.benchmark!r}")
-    check_sandbox(max(settings.time_limit, 1))  # A limit below 1 is for `train` to refuse.
+    with spg.one_line_failures(s):
+        task = code_task(s.benchmark.lower() or "mbpp", s.time_limit)
+        has_own_test = s.eval_data not in ("", "paper")
+        if s.benchmark and has_own_test and not s.resume:  # --resume checks the data itself.
+            raise ValueError(f"--benchmark does not go with --eval-data {s.eval_data}: keep one")
+        if not s.ask:  # --ask runs nothing.
+            sandbox.run(program=[], tests=[])
 
-    if settings.tiny:
+    if s.tiny:
         print("The tiny model cannot write code: this only checks the pipeline.")
-    spg.train(code_task(benchmark, settings.time_limit), settings=settings)
+    spg.train(task, settings=s)
 
-
-# The reward's parts can be imported from here too.
-FENCE = code_reward.FENCE
-GUARD = code_reward.GUARD
-find_program = code_reward.find_program
-guarded = code_reward.guarded
-share_passed = code_reward.share_passed
 
 if __name__ == "__main__":
     main()

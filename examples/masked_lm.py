@@ -1,14 +1,19 @@
 """SPG on real pretrained weights, even without a GPU: teach a BERT-style model a positive tone.
 
     python -m examples.masked_lm                                  # DistilBERT
+    python -m examples.masked_lm --kl-weight 0                    # see it game its reward
     python -m examples.masked_lm --model FacebookAI/roberta-base
 
 A masked language model already guesses the tokens behind masks, so it needs only a wrapper. It
 continues openings such as "the hotel was", and the reward is a sentiment classifier's probability
-of "positive". That pays nothing for sense or variety: read the samples as well as the score.
+of "positive". That pays nothing for sense or variety, so plain SPG learns to repeat one cheerful
+word. A loss of our own prevents that. The answers are in the run's generations.jsonl.
 """
 
-from functools import cache
+import os
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -18,9 +23,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import spg
-from spg_support.console import excerpt
-from spg_support.model.gpu import LOCAL_RANK
-from tasks import Problem, Task, loader
+from tasks import Problem, Task, get, loader
 
 # ---- The model ----
 
@@ -32,9 +35,9 @@ class Denoiser(nn.Module):
         super().__init__()
         self.mask_id = tokenizer.mask_token_id
         self.eos_id = tokenizer.sep_token_id
-        self.context = 500
+        self.context = bert.config.max_position_embeddings - 5  # `frame` takes 3, and RoBERTa 2
 
-        self.bert = bert.eval()  # no dropout
+        self.bert = bert
         self.cls_id = tokenizer.cls_token_id
         self.full_stop = tokenizer.convert_tokens_to_ids(".")
 
@@ -43,10 +46,8 @@ class Denoiser(nn.Module):
         layers = next(module for module in bert.modules() if isinstance(module, nn.ModuleList))
         layers[-2:].requires_grad_(True)
 
-    def forward(self, ids: Tensor, is_real: Tensor, at: Any, cache: Any = None) -> Tensor:
+    def forward(self, ids: Tensor, is_real: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
         """ids, is_real (n, T) -> the logits at `at`, which is (rows, columns)."""
-        if cache is not None:
-            raise spg.InputError("--cache does not apply to a masked language model")
         padding = (~is_real).sum(-1, keepdim=True)  # (n, 1)
         framed, is_attended = self.frame(ids, padding)
 
@@ -82,13 +83,52 @@ class Denoiser(nn.Module):
         return framed, source < width
 
 
-@cache
 def load(name: str, kind: Any) -> tuple[Any, Any]:
     """A model of this `kind` and its tokenizer, from the Hub or a folder."""
-    with spg.reading(f"the model {name}"):
-        model = kind.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
+    try:
+        model, report = kind.from_pretrained(
+            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return model, tokenizer
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"the model {name} cannot be loaded: {cause}") from error
+
+    # transformers would go on, with random numbers in their place.
+    if report["missing_keys"]:
+        raise ValueError(f"the model {name} lacks weights, such as {min(report['missing_keys'])}")
+    return model.float(), tokenizer
+
+
+# ---- The loss ----
+
+
+def loss_with_kl(
+    model: spg.Model, batch: list[spg.Completion], update: spg.Update, start: spg.Model, kl: float
+) -> spg.LossValue:
+    """`spg.spg_loss`, plus `kl` times a KL term that holds the model near the frozen `start`.
+
+    With d = log p_start - log p, the term is e^d - d - 1: zero where the two agree, and else more.
+    It acts on completions with no advantage too, so none is skipped.
+    """
+    s = update.settings
+    logp, is_masked, is_valid = spg.masked_logp(model, batch, update, spg.block_masks)
+    lower = spg.elbo(logp, is_masked, is_valid)
+    upper = spg.eubo(logp, is_masked, is_valid, s.beta)
+
+    advantages = logp.new_tensor([completion.advantage for completion in batch])
+    lengths = is_valid.sum(dim=-1)
+    objective = spg.sandwich(lower, upper, advantages, lengths, s.omega)
+
+    # Masks are seeded by their place in the run, so `start` scores the very same copies.
+    start_logp, _, _ = spg.masked_logp(start, batch, update, spg.block_masks)
+    d = start_logp - logp  # (m, N, L)
+    per_copy = spg.mean_where(d.exp() - d - 1, is_masked & is_valid)  # (m, N)
+    divergence = per_copy.mean(dim=0)
+    penalty = kl * (lengths * divergence).sum()
+
+    loss = (penalty - objective) / update.total_tokens
+    return loss, {"elbo": lower, "eubo": upper, "kl": divergence}
 
 
 # ---- The task ----
@@ -104,11 +144,16 @@ TEST = "hotel concert meeting flight coffee lecture beach doctor"
 
 
 @cache
+def load_judge() -> tuple[Any, Any]:
+    return load(JUDGE, AutoModelForSequenceClassification)
+
+
+@cache
 @torch.no_grad()
 def judged(sentence: str) -> float:
     """The classifier's probability that a sentence is positive."""
-    judge, tokenizer = load(JUDGE, AutoModelForSequenceClassification)
-    inputs = tokenizer(sentence, return_tensors="pt", truncation=True)
+    judge, tokenizer = load_judge()
+    inputs = tokenizer(sentence, return_tensors="pt")
     probabilities = judge(**inputs).logits.softmax(-1)  # (1, labels)
     positive = judge.config.label2id["POSITIVE"]
     return probabilities[0, positive].item()
@@ -128,68 +173,58 @@ def variety(problems: list[Problem], texts: list[str]) -> dict[str, float]:
     return {"distinct_share": len(set(texts)) / len(texts)}
 
 
-SETTINGS = {
-    "model": "distilbert/distilbert-base-uncased",
-    "rounds": 20,
-    "prompts": 4,
-    "updates": 1,
-    "lr": 1e-4,
-    "light_masking": 0.0,
-    "gen_length": 4,
-    "block_length": 2,
-    "denoise_steps": 4,
-    "temperature": 1.0,
-    "eval_every": 0,
-    "save_every": 50,
-}
 TASK = Task(
     name="positive",
     load=loader(
         train=lambda: openings(TRAIN),
         test=lambda: openings(TEST),
-        parse=lambda row: {"opening": row["opening"]},
+        parse=lambda row: {"opening": get(row, "opening")},
     ),
     prompt=lambda problem: problem["opening"],
     reward=positivity,
     is_correct=lambda problem, text: positivity(problem, text) > 0.5,
-    defaults=SETTINGS,
     figures=variety,
+    defaults={
+        "model": "distilbert/distilbert-base-uncased",
+        "rounds": 20,
+        "prompts": 4,
+        "updates": 1,
+        "lr": 1e-4,
+        "kl_weight": 0.3,
+        "light_masking": 0.0,
+        "gen_length": 4,
+        "block_length": 2,
+        "denoise_steps": 4,
+        "temperature": 1.0,
+        "eval_every": 0,
+        "save_every": 50,
+    },
 )
 
 
 # ---- The command ----
 
 
-def show(when: str, model: Denoiser, tokenizer: Any, s: spg.Settings) -> None:
-    """Print how the model continues a few of the test openings."""
-    texts = [problem["opening"] for problem in openings(TEST)[::7]]
-    prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    completions = spg.generate(model, prompts, s.gen_length, s.denoise_steps, s.block_length)
-
-    spg.say(f"{when}:")
-    for text, tokens in zip(texts, completions.tolist()):
-        spg.say(f"  {text} | {excerpt(tokenizer.decode(tokens))}")
+@dataclass
+class Settings(spg.Settings):
+    kl_weight: float = spg.flag("method", 0.0, "how hard to hold the model near its pretraining")
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
-    _, settings = spg.parse_flags(TASK, argv, has_model=True)
+    _, settings = spg.parse_flags(TASK, argv, kind=Settings, has_model=True)
 
-    # Check the flags, then load both models, so that any fault shows before training.
+    # Load both models now, so that any fault shows before training.
     with spg.one_line_failures(settings):
-        spg.check_settings(settings)
-        if settings.cache or settings.adapter or settings.tiny:
-            raise spg.InputError(
-                "--cache, --adapter and --tiny do not apply to a masked language model"
-            )
         bert, tokenizer = load(settings.model, AutoModelForMaskedLM)
-        load(JUDGE, AutoModelForSequenceClassification)
-    device = f"cuda:{LOCAL_RANK}" if torch.cuda.is_available() else "cpu"
+        load_judge()
+    device = f"cuda:{os.getenv('LOCAL_RANK', '0')}" if torch.cuda.is_available() else "cpu"
     model = Denoiser(bert, tokenizer).to(device)
 
-    show("Before", model, tokenizer, settings)
-    summary = spg.train(TASK, model, tokenizer, settings=settings)
-    show("After", model, tokenizer, settings)
-    return summary
+    loss: spg.Loss = spg.spg_loss
+    if settings.kl_weight > 0:
+        start = deepcopy(model).requires_grad_(False).eval()
+        loss = partial(loss_with_kl, start=start, kl=settings.kl_weight)
+    return spg.train(TASK, model, tokenizer, loss, settings=settings)
 
 
 if __name__ == "__main__":

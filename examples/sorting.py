@@ -23,7 +23,7 @@ class Transformer(nn.Module):
 
     mask_id = len(DIGITS)
     eos_id = len(DIGITS) + 1
-    context = 2 * LENGTH  # the prompt, and then the completion
+    context = 2 * LENGTH  # the longest prompt, and then the completion
 
     def __init__(self, width: int = 48) -> None:
         super().__init__()
@@ -31,11 +31,14 @@ class Transformer(nn.Module):
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(self.context, width)
         layer = nn.TransformerEncoderLayer(width, 4, 2 * width, dropout=0, batch_first=True)
-        self.layers = nn.TransformerEncoder(layer, num_layers=2)
+        # Nested tensors are for rows that are padded on the right, and ours are on the left.
+        self.layers = nn.TransformerEncoder(layer, num_layers=2, enable_nested_tensor=False)
         self.head = nn.Linear(width, vocabulary)
 
     def forward(self, ids: Tensor, is_real: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
-        x = self.tokens(ids) + self.positions.weight  # (rows, T, width)
+        # Positions count from the right, so the padding on the left shifts nothing.
+        T = ids.shape[1]
+        x = self.tokens(ids) + self.positions.weight[-T:]  # (rows, T, width)
         x = self.layers(x, src_key_padding_mask=~is_real)
         return self.head(x[at])
 
@@ -75,10 +78,11 @@ def main(seed: int, warm_steps: int = 2000, rounds: int = 60) -> None:
 
     # We write two blocks, a token at a time. All that we leave out is as in the paper: the mixture
     # with omega = 0.5, block-wise masks, m = 2 copies, mu = 4 updates a round, and AdamW.
-    settings = spg.Settings(
+    settings = spg.Recipe(
         gen_length=LENGTH,
         block_length=LENGTH // 2,
         denoise_steps=LENGTH,
+        light_masking=0.15,  # This hides part of the prompt. If your task learns badly, try 0.
         lr=1.5e-4,
         warm_steps=warm_steps,
         rounds=rounds,

@@ -1,8 +1,8 @@
 r"""From a model's text to a verdict.
 
-    the text                  ...</reasoning> <answer> \boxed{\$1{,}250 \text{ each}} </answer>
-    1. find the answer        \$1{,}250 \text{ each}
-    2. respell it             dollars 1250 each
+    the text                  ...</reasoning> <answer> \boxed{1{,}250 \text{ cm}} </answer>
+    1. find the answer        1{,}250 \text{ cm}
+    2. respell it             1250 cm
     3. drop harmless words    1250
     4. work out its value     Fraction(1250)
     5. compare it with the reference, which has been through steps 2 to 4 as well
@@ -24,12 +24,10 @@ MAX_BITS = 1024  # A power that might be larger is not computed.
 # ---- 1. Find the answer ----
 
 END = re.compile(r"<\|(?:endoftext|eot_id)\|>")  # LLaDA's EOS, and its end of turn
-BARE_BLOCK = re.compile(r"<answer>([^<\s\\{]+)</answer>")  # with no tag, space or box inside
 OPENING_TAG = re.compile(r"(?i)<answer>(?!\s*$)")  # At the very end, it means to close.
 DAMAGED_CLOSING_TAG = re.compile(r"(?i)</|<\W{0,3}answer|\[?[/\\]answer")
 BOX_OPENING = re.compile(r"(?:(?:\\\.?)?boxed|\\fbox)\s*\{")  # The backslash is often damaged.
 BOX_WITHOUT_BRACES = re.compile(r"\\boxed *(-?\d[^\s$\\]*)(?<![,.])")  # \boxed 18
-BOX_IN_BOX = re.compile(r"^\s*\\boxed\{(.*)\}\s*$")
 TOUCHES_BOX = re.compile(r"[-+*/^<>\d] ?□|□ ?[-+*/^<>!\d]")  # □ stands where the box was.
 
 
@@ -67,7 +65,7 @@ def read_box(rest: str) -> tuple[str, int]:
     for brace in re.finditer("[{}]", rest):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
-            return BOX_IN_BOX.sub(r"\1", rest[: brace.start()]), brace.end()
+            return rest[: brace.start()], brace.end()
 
     # LLaDA often forgets the last brace. Such a box ends with its line.
     line = re.findall(r"\s*.*", rest)[0]
@@ -75,8 +73,9 @@ def read_box(rest: str) -> tuple[str, int]:
 
 
 def boxes_in(text: str) -> list[str]:
-    """What each box holds, on one line, and without the backslash of a command cut short."""
-    return [" ".join(box.split()).rstrip("\\") for box in split_at_boxes(text)[1::2]]
+    """What each box holds, on one line, and without a second box or a stray backslash."""
+    boxes = [" ".join(box.split()).rstrip("\\") for box in split_at_boxes(text)[1::2]]
+    return [re.sub(r"^\\boxed\{(.*)\}$", r"\1", box) for box in boxes]
 
 
 def find_answer(text: str, question: str = "") -> str:
@@ -84,14 +83,7 @@ def find_answer(text: str, question: str = "") -> str:
 
     Different boxes in a block are a list. With no answer, or one that is taken back, it is "".
     """
-    # The tiny model writes little else, and its rewards should cost next to nothing.
-    bare = BARE_BLOCK.fullmatch(text)
-    if bare:
-        return bare[1]
-
     block = last_block(text)
-    if "box" not in (block or text):
-        return block
     if not block:
         boxes = boxes_in(before_end(text))
         return boxes[-1] if boxes else ""
@@ -104,7 +96,7 @@ def find_answer(text: str, question: str = "") -> str:
     # A box does not undo what stands beside it, as in `\boxed{18} + 1` or `at least \boxed{18}`.
     if len(block) > MAX_LENGTH or TOUCHES_BOX.search(respell("□".join(outside), MARKUP)):
         return ""
-    if changes_value(outside[0]) or changes_value(outside[-1], question):
+    if changes_value(outside[0]) or changes_value(outside[-1], asked_unit(question)):
         return ""
     return boxes[0] if len(set(boxes)) == 1 else ", ".join(boxes)
 
@@ -126,90 +118,52 @@ def is_filled(text: str) -> bool:
 
 # ---- 2. Respell it ----
 
-# The known units, each with its other names. Any name may also take an s.
+# The known units, each with its other names. A name of two letters or more may also take an s.
 UNIT_NAMES = """
-    dollar=usd cent euro yen rupee percent degree radian calorie newton joule volt watt kw kwh am pm
-    second=sec minute=min hour=hr day week month year cup pint quart gallon=gal acre
-    millimeter=millimetre=mm centimeter=centimetre=cm meter=metre kilometer=kilometre=km dm
-    inch=inche foot=feet=ft yard=yd mile=mi milligram=mg gram kilogram=kg ounce=oz pound=lb ton
-    milliliter=millilitre=ml=cc liter=litre square=sq cubic
+    dollar=usd cent euro percent degree radian calorie joule volt watt kwh am pm square=sq cubic
+    second=sec=s minute=min hour=hr=h day week month year cup pint quart gallon=gal acre
+    millimeter=mm centimeter=centimetre=cm meter=metre=m kilometer=kilometre=km milligram=mg
+    inch=inche foot=feet=ft yard=yd mile=mi gram=g kilogram=kg ounce=oz pound=lb ton
+    milliliter=millilitre=ml liter=litre=L
 """
 UNITS = {name: names for names in UNIT_NAMES.split() for name in names.split("=")}
-UNIT = rf"(?i:{'|'.join(UNITS)}|unit)s?(?![A-Za-z])"
-LETTER_UNITS = {"m": "meters", "g": "grams", "L": "liters", "s": "seconds", "h": "hours"}
-LETTER_UNITS |= {"N": "newtons", "J": "joules", "V": "volts", "W": "watts"}
 
 # Each symbol's usual spelling, and its others. The sign for a unit becomes a word.
 SPELLINGS = {
     "-": "− –",
-    "*": r"× · \times \cdot \ast",
+    "*": r"× · \times \cdot",
     "/": r"÷ \div",
     "=": r"∈ \in equals",
-    "<=": r"≤ \le \leq \leqslant",
-    ">=": r"≥ \ge \geq \geqslant",
+    "<=": r"≤ \le \leq",
+    ">=": r"≥ \ge \geq",
     "≈": r"\approx",
-    "(": r"\langle",
-    ")": r"\rangle",
     "^2": "²",
-    "^3": "³",
-    r"\frac": r"\dfrac \tfrac \cfrac",
+    r"\frac": r"\dfrac \tfrac",
     r"\sqrt": "√ sqrt",
     r"\pi ": "π pi",
     r"\infty ": "∞",
     "±": r"\pm",
     "∪": r"\cup",
     " percent ": r"% \%",
-    " degrees ": r"° \degree",
-    " cents ": "¢",
+    " degrees ": "°",
     " miles per hour ": "mph",
 }
 USUAL = {other: usual for usual, others in SPELLINGS.items() for other in others.split()}
 
-FONT = r"\\(?:text[a-z]*|mbox|math[a-z]+|boldsymbol|operatorname|boxed|fbox) *"
+FONT = r"\\(?:text[a-z]*|mbox|math[a-z]+|operatorname|boxed) *"
 LAYOUT = r"""(?x)
       (\\\\)                                        # The end of a matrix's row has to stay.
-    | \\ (?: left | right | [Bb]igg?[lr]? | displaystyle | q?quad | rm | bf ) (?![a-z])
-    | \\ [,;:!\s()\[\]]                             # LaTeX's spaces, and the \( \) round a formula
-    | [\s`] | ~(?!~) | </?[a-z]+>                   # other spaces, backticks and stray tags
+    | \\ (?: left | right | [Bb]igg?[lr]? | displaystyle | q?quad ) (?![a-z])
+    | \\ [,;:!`\s()\[\]]                            # LaTeX's spaces, and the \( \) round a formula
+    | [\s`] | ~ (?! ~.*~~ )                         # other spaces, but ~~18~~ is struck out
+    | </?[a-z]+> | </[a-z]*                         # a stray tag
 """
 THOUSANDS = r"""(?x)
     (?<![\d.]) (?<!\d,) [1-9]\d{0,2}                # up to three digits,
     (?: [, ]\d{3} )+ (?! \d | ,\d )                 # then only groups of three,
     (?! [^(\[]* [)\]] )                             # but not in brackets: (12,102) is an interval
 """
-E_NOTATION = r"""(?x)
-    (?<![\w.^/{]) (?<![\w)}][-+])                   # not within a formula, such as e^2-2e+1
-    (\d*\.?\d+) [eE] \+? (-?\d{1,3}) \b
-"""
-LETTER_UNIT = rf"""(?x)
-    ( (?: ^ | [a-z=][ ] ) (?: [-\d.{{}}*^/] | \\frac | \\sqrt )* [\d}}][ ]    # after a lone number,
-    | \b{UNIT}/ )                                                             # or in a rate,
-    ( [{"".join(LETTER_UNITS)}] ) (?= $ | /[a-z] | \^[23]$ | [ ][a-z]{{3}} )    # ending the formula
-"""
-BRACKETED_UNIT = r"""(?x)
-    (?<=[\d}]) [ ] \(
-    ( (?: [^\W\d] | [ /.'’] | -[a-z]{2} )*          # words, but no formula such as a-b,
-      (?: (?<=[a-z]) \^?[23] )? ) \) $              # and perhaps the power of cm^2
-"""
-MATRIX = r"""(?x)
-    (?: [(\[] [ ]? (?= \\begin\{array ) )?          # An array has brackets put round it.
-    \\begin\{ (?: [pb]matrix | array\}\{[lcr]* ) \}
-    (?P<rows> .*? ) (?: \\\\ [ ]? )?
-    \\end\{ (?: [pb]matrix\} | array\} [ ]? [)\]] )
-"""
-
-
-def matrix_as_tuple(matrix: re.Match[str]) -> str:
-    """A tuple of rows. One row or one column is a vector, and so a tuple of its entries."""
-    rows = matrix["rows"].replace("&", ",").split(r"\\")
-    if len(rows) > 1 and "&" in matrix["rows"]:
-        rows = [f"({row})" for row in rows]
-    return "(" + ",".join(rows) + ")"
-
-
-def with_unit_in_full(number: re.Match[str]) -> str:
-    return number[1] + LETTER_UNITS[number[2]]
-
+E_NOTATION = r"(?<![\w.^/{])(?<![\w)}][-+])(\d*\.?\d+)[eE]\+?(-?\d{1,3})\b"  # but not e^2-2e+1
 
 # Patterns, and what takes their place. Each counts on the spelling that those above it leave.
 MARKUP: list[tuple] = [
@@ -231,22 +185,23 @@ MARKUP: list[tuple] = [
 
 # These read a meaning into the text, which Countdown must not do.
 MEANING: list[tuple] = [
-    (r"^(?=.*\$)", "dollars "),  # -$7 -> dollars -$7
+    (r"^(?=.*\$)", "dollars: "),  # -$7 -> dollars: -$7
     (r"\\?[$€£¥] ?", ""),
-    (BRACKETED_UNIT, r" \1"),  # 9 (kg) -> 9 kg
+    (r"(?<=\d) \(((?:[A-Za-z /.'])+(?:-[a-z]{3,})*\^?[23]?)\)$", r" \1"),  # 9 (kg) -> 9 kg
     (THOUSANDS, lambda number: re.sub("[, ]", "", number[0])),  # 1,250 -> 1250
     (E_NOTATION, r"\1*10^{\2}"),  # 4.5e33 -> 4.5*10^{33}
-    (r"(?i)(?<=\d)(?::00)? ?([ap])\.?m\b", r" \1m"),  # 4:00 p.m -> 4 pm
-    (r"(?<=degrees) [CF]\b", ""),
-    (LETTER_UNIT, with_unit_in_full),  # 5 m/s -> 5 meters/s
-    (LETTER_UNIT, with_unit_in_full),  # 5 meters/s -> 5 meters/seconds
-    (rf"(?<=\d)-?(?={UNIT}|(?:st|nd|rd|th|in|[a-z]{{4,}})\b)", " "),  # 6kg -> 6 kg
-    (r"(?<= )in(?=$|\^|/)", "inches"),  # 6 in -> 6 inches, but "6 in all" stays
-    (rf" ?/ ?(?={UNIT}|[a-z]{{3}})", " per "),  # 23/hour -> 23 per hour
-    (rf"\b({UNIT})(?: ?\^)?(?:2\b|\{{2\}})", r"square \1"),  # cm^2 -> square cm
-    (rf"\b({UNIT})(?: ?\^)?(?:3\b|\{{3\}})", r"cubic \1"),
-    (r"(?<![\\a-z])(sin|cos|tan|cot|csc|log|ln)\b", r"\\\1"),  # sin x -> \sin x
-    (MATRIX, matrix_as_tuple),  # \begin{pmatrix}1&2\end{pmatrix} -> (1,2)
+    (r"(?i)(?<=\d)(?::00)? ?([ap])\.?m$", r" \1m"),  # 4:00 p.m -> 4 pm
+    (r"(?<=\d)(?=(?:[ckm]m|kg|ml|ft|[a-z]{4,})\b)", " "),  # 6kg -> 6 kg, but 6xy stays
+    (r"(?<= )in(?=$|\^)", "inches"),  # 6 in -> 6 inches, but "6 in all" stays
+    (r"(?<=\d)/(?=[a-z]{3})", " per "),  # 23/hour -> 23 per hour
+    (r"\bnegative (?=\d)", "-"),
+    (r"(?<![\\a-z])(sin|cos|tan|cot|log|ln)\b", r"\\\1"),  # log 2 -> \log 2, which is no prose
+    (r"\b[Aa] (?=[a-z]{3})", "an "),  # This a is no variable.
+    (r"\\begin\{[pb]matrix\}", "("),  # A matrix becomes a tuple,
+    (r"(?:\\\\ ?)?\\end\{[pb]matrix\}", ")"),
+    (r"\\begin\{array\}\{[lcr]*\}|\\end\{array\}", ""),  # An array has brackets already.
+    (r"\\\\", ","),
+    ("&", ",&,"),  # in which each & is an entry, to keep the shape.
 ]
 
 
@@ -262,9 +217,8 @@ def respell(text: str, rewrites: list[tuple] = MARKUP + MEANING) -> str:
 # ---- 3. Drop harmless words ----
 
 FILLER = """
-    the final correct answer result value number total is are was be so thus therefore hence then
-    he she it they we there has have of in on at by for to an per each every about approximately
-    exactly unit st nd rd th
+    the final correct answer result value number total is are was be so thus therefore hence
+    he she it they we there has have of in for an per each every about approximately exactly unit
 """
 
 # Numbers, scales, operations, comparisons, denials and doubts. None of them may be ignored.
@@ -273,104 +227,90 @@ CHANGES_VALUE = re.compile(
       zero | one | two | three | four | five | six | seven | eight | nine | ten | eleven | twelve
     | [a-z]{3,5}teen(?:th)? | (?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ieth) | infinity
     | half | halve | third | quarter | (?:four|fif|six|seven|eigh|nin|ten|eleven|twelf)th
-    | dozen | gross | grand | (?:hundred|thousand|[a-z]{1,6}illion)(?:th)? | lakh | crore
-    | plus | minus | negative | times | twice | thrice | (?:doubl|tripl|quadrupl|halv)ed?
+    | pair | couple | score$ | dozen | gross | grand | (?:hundred|thousand|[a-z]{1,6}illion)(?:th)?
+    | lakh | crore | plus | minus | negative | times | twice | thrice
+    | (?:doubl|tripl|quadrupl|halv)ed? | (?:co)?sine | logarithm
     | add(?:ed)? | subtract(?:ed)? | multipl(?:y|ied|e) | divided? | (?:in|de)creased | reduced
-    | squared | cubed | root | power | factorial | reciprocal | opposite
-    | (?:square|cube|some|part|rest|fraction)[ ]of
+    | squared | square$ | cubed | root | power | factorial | reciprocal | opposite
     | than | more | less | fewer | (?:great|high|low|larg|small|bigg)er | least | most | between
     | (?<!left[ ])over | under | above | below | beyond | within | up[ ]to | upward | exceed(?:ing)?
-    | max(?:imum)? | minimum | almost | nearly
+    | max(?:imum)? | minimum | almost | nearly | (?: before | after | (?<!total[ ])of ) [ ]$
     | no | not | nor | neither | never | none | cannot | [a-z]{2,6}n['’]t | except | without | but
     | wrong | incorrect | false | instead | maybe | perhaps | possibly | might | if | unless | or
-    ) s? \b""",
+    ) s? (?![a-z])""",
     re.VERBOSE | re.IGNORECASE,
 )
-WORD = re.compile(
+WORD = r"[^\W\d_]+(?:[-'’][^\W\d_]+)*"
+SENTENCE = re.compile(
     rf"""
-    (?<![^ ]) (?<![-+*/^][ ])                                   # A word follows no sign.
-    (?: (?:[A-Za-z]-)? [^\W\d_]{{3,}} (?: [-'’] [^\W\d_]* )*    # It has three letters or more,
-      | {UNIT} | (?i:{"|".join(FILLER.split())})                # or we know it, unlike xy,
-      | (?: [Aa] | [A-Z]{{2}} ) (?= [ ][a-z]{{3}} ) )           # or it opens "a week" or "TV sets".
-    (?= $ | [ ,.:;] ) (?! [ ][+*^] | [ ]-[ ] )                  # No sign follows it.
+    (?P<lead> (?: (?=[^ ][^ =]) {WORD} (?: [ ]?[:=] | , | [ ][a-z][ ]is )? [ ] )*    # The value of x is
+              (?! [+*/^] | -[ ] ) | )                                          # but not `by + 2`
+    (?P<value> .*? )
+    (?P<tail> (?: (?<=[\d)}}\]]) | (?<=\\pi) ) (?= ,?[ ] )                     # after a number,
+              (?: (?: [.,]?[ ] | / ) {WORD} (?: \^?[23] | \^\{{[23]\}} )? )+ \.? | )    # cm^2/s
     """,
     re.VERBOSE,
 )
+VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]")  # a letter that is no part of a command
 ASKS_FOR_UNIT = re.compile(
-    r"""
-    \b (?: [Hh]ow[ ]many | (?:the|total)[ ]number[ ]of
-         | [Ii]n (?= [ ] (?: \w{3,}s | feet | [ck]m | kg | square | cubic ) \b ) )   # not "in half"
-    [ ] ( (?: square[ ] | cubic[ ] )? \w+ (?: [ ]per[ ]\w+ )? )
-    """,
-    re.VERBOSE,
+    r"(?:\b[Hh]ow many|\bnumber of|\b[Ii]n(?= (?:\w{3,}s|feet|[ck]m|kg|square|cubic)\b))"
+    r" ((?:square |cubic )?\w+(?: per \w+)?)"
 )
-LEAD_IN = re.compile(r"[A-Za-z ,'’]*(?:\b(?:is|are):?|[a-z]{2} ?:) ")  # The value of x is
-CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|for|after|over|during|at|on) ([\d.]+ [a-z]+)")
-RATE = re.compile(r"(?i)\b(?:per|an?|each|every|(?:in|for|after) \d+)\b")  # 18 dollars a day
-MATHEMATICS = re.compile(r"[\d\\]")  # a digit, or a LaTeX command
 
 
-def stems(text: str) -> set[str]:
-    """The words of two letters or more, without capitals or a final s."""
-    return {word.removesuffix("s") for word in re.findall(r"[^\W\d_]{2,}", text.lower())}
+def stems(text: str) -> list[str]:
+    """The words, without capitals or a final s. A single letter stays as it is: M is not m."""
+    words = [word.lower() if len(word) > 1 else word for word in re.findall(WORD, text)]
+    return [word.removesuffix("s") if len(word) > 2 else word for word in words]
 
 
-ALWAYS_HARMLESS = stems(FILLER + UNIT_NAMES)
+ALWAYS_HARMLESS = set(stems(FILLER + UNIT_NAMES))
+
+
+def last_sentence(question: str) -> str:
+    return re.split(r"\. +(?=[A-Z])", question[-MAX_LENGTH:])[-1]
 
 
 def asked_unit(question: str) -> str:
-    """The unit that the last sentence asks for, as in "how many dozen" or "in square feet"."""
-    last_sentence = re.split(r"\. +(?=[A-Z])", question[-MAX_LENGTH:])[-1]
-    asked = ASKS_FOR_UNIT.search(last_sentence)
+    """The unit that the question asks for, as in "how many dozen" or "in square feet"."""
+    asked = ASKS_FOR_UNIT.search(last_sentence(question))
     return asked[1] if asked else ""
 
 
-def changes_value(text: str, question: str = "") -> bool:
+def changes_value(text: str, unit: str = "") -> bool:
     """Whether it has a word that may not be ignored, other than the unit that is asked for."""
     found = " ".join(CHANGES_VALUE.findall(text))
-    return not stems(found) <= stems(asked_unit(question))
+    return not set(stems(found)) <= set(stems(unit))
 
 
-def without_words(text: str, question: str, allowed: str) -> str:
-    """`She earns 18 in 2 days` as `18`, if each word is harmless or among those allowed.
+def without_words(text: str, allowed: str, unit: str) -> tuple[str, str]:
+    """`She runs 5 km a day` as `5`, and the words that went: those harmless or among `allowed`."""
+    sentence = SENTENCE.fullmatch(text)
+    assert sentence is not None  # Any line will do as a value.
+    lead, value, tail = sentence.groups()
 
-    If one is not, they all stay, and the text has no value.
-    """
-    harmless = ALWAYS_HARMLESS | stems(allowed)
-    lead_in = LEAD_IN.match(text)
-    if lead_in and stems(lead_in[0]) <= harmless and not changes_value(lead_in[0]):
-        text = text[lead_in.end() :]
+    # Words that the problem supplies go only beside a number: `Ann Tom` does not answer `Tom`.
+    harmless = set(ALWAYS_HARMLESS)
+    if re.search(r"\d", value):
+        prose = re.findall(r"(?<!\S)\(?[^\W\d_][\w'’-]{2,}", allowed)  # not $xyz$, or \sin
+        harmless |= set(stems(" ".join(prose))) - {"and"}
 
-    # A number that only repeats the question, as the 2 of "in 2 days" does, is no second answer.
-    for phrase in CIRCUMSTANCE.finditer(text):
-        is_quoted = re.search(rf"(?<![\d.,]){re.escape(phrase[1])}\b", question)
-        shorter = text.replace(phrase[0], "", 1)
-        if is_quoted and MATHEMATICS.search(shorter):
-            text = shorter
+    lead_words = stems(re.sub(" [a-z] is ", " ", lead))
+    if changes_value(lead) or not harmless.issuperset(lead_words):
+        value, lead = lead + value, ""
 
-    # "And" and "or" part the items of a list. They must outlive the words: `18 or so` is a hedge.
-    text = re.sub(r",? (?:and|or)\b", " & ", text)
-    words = " ".join(WORD.findall(text))
-    before_value = MATHEMATICS.split(text)[0]
-    is_changed = changes_value(before_value) or changes_value(words, question)
-    if MATHEMATICS.search(text) and stems(words) <= harmless and not is_changed:
-        text = WORD.sub("", text)
-    text = re.sub(r"^(?:[ ,:=≈&#]|\.(?!\d))+", "", text)
-    return text.rstrip(" ,.;").replace("&", ",")
+    # After a formula in letters, the h of `r^2 h` is one more letter, and no unit.
+    is_formula = VARIABLE.search(value.rpartition("=")[2])
+    if is_formula or changes_value(tail, unit) or not harmless.issuperset(stems(tail)):
+        value, tail = value + tail, ""
+    return value.lstrip(" =≈"), lead + tail
 
 
-def units_agree(given: str, wanted: str) -> bool:
-    """A unit may go unsaid, but two that are said must be the same, on each side of a "per"."""
-    for our_side, their_side in zip(RATE.split(given, 1), RATE.split(wanted, 1)):
-        ours = units_in(our_side)
-        theirs = units_in(their_side)
-        if ours and theirs and ours != theirs:
-            return False
-    return True
-
-
-def units_in(text: str) -> set[str]:
-    return {UNITS[word] for word in stems(text) if word in UNITS}
+def units_in(words: str) -> list[str]:
+    """The known units in their order, under one name each: `ft^2` has those of `square feet`."""
+    words = re.sub(r"([a-z]+)\^?\{?2", r"square \1", words)
+    words = re.sub(r"([a-z]+)\^?\{?3", r"cubic \1", words)
+    return [UNITS[word] for word in stems(words) if word in UNITS]
 
 
 # ---- 4. Work out its value ----
@@ -379,7 +319,7 @@ Value = Fraction | float  # exact, until a root or a letter comes in
 
 NUMBER = r"[0-9]*\.?[0-9]+"
 TOKEN = re.compile(rf"{NUMBER}|\\?[a-z]{{3,}}|\\pi|\S")  # xy is two letters, but xyz is a word.
-MIXED_NUMBER = re.compile(r"(?<![\d.^])(\d+) ?(\\frac\{\d+\}\{\d+\}| \d+/\d+)")
+MIXED_NUMBER = re.compile(r"(?<![\d.^])(\d+)[ ]?(\\frac\{\d+\}\{\d+\}|[ ]\d+/\d+)")
 LETTER = re.compile(r"[A-Za-z]|\\(?:infty|alpha|beta|gamma|theta|lambda|phi|omega)")
 FACTOR_START = re.compile(r"[A-Za-z(\[\\]")  # 2x and 2(1+3) are products, but 5{7} prints as 57.
 CLOSING = {"(": ")", "[": "]", "{": "}"}
@@ -464,42 +404,38 @@ def take_operand(stack: list[str]) -> Value:
 
 ASKS_FOR_LIST = re.compile(r"(?i)\bcommas?\b|\b(?:find|list|enter) all\b")
 ASKS_FOR_FORM = re.compile(r"(?i)decimal|fraction|mixed|percent|scientific")
-PERCENT = re.compile(r"(?i)%|per ?cent")
-TUPLE = re.compile(r"(?P<factor>[^(\[]*)(?P<opening>[(\[])(?P<entries>.*,.*)(?P<closing>[)\]])")
+FORMULA_EDGE = re.compile(r"[$=?\n]|\\[()\[\]]|[.,:]\s|(?<!\S)[A-Za-z]{2,}\b")
+TUPLE = re.compile(r"([(\[])(.*,.*)([)\]])")
 BASE = re.compile(r"(?<=\d)_\{?\d+\}?$")  # the _7 of 31_7
 NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)")  # any but that of 2 1/2
 NAME = re.compile(
     rf"""
-      (?: {LETTER.pattern} | [A-Z]{{2}} ) (?:\^\{{-1\}})? (?: \( [^()]* \) )?    # x, AB or f(2)
-    | [A-Za-z]+ _ (?: \w | \{{ [\w ]+ \}} [ ]? [a-z]? )                          # x_1 or proj_b a
-    | m? \\angle [ ]? [A-Z]*  |  \( [a-z] (?: ,[ ]?[a-z] )+ \)                   # (x, y)
+      (?: {LETTER.pattern} | [A-Z]{{2}} ) (?: \( [^()]* \) )?                # x, AB or f(2)
+    | [A-Za-z]+ _ (?: \w | \{{ [\w ]+ \}} [ ]? [a-z]? )                      # x_1 or proj_b a
+    | m? \\angle [ ]? [A-Z]*  |  \( [a-z] (?: ,[ ]?[a-z] )+ \)               # (x, y)
     """,
     re.VERBOSE,
 )
 PLAIN_VALUE = re.compile(
     rf"""
-    [({{]? [-+]? (?: (?:\d+[ ])? {NUMBER} (?: / -?{NUMBER} )?                # 2.5, 5/2 or 2 1/2
-                   | \d* \\frac \{{ -?{NUMBER} \}} \{{ -?{NUMBER} \}}        # the same in LaTeX
-                   | {NUMBER} \*10\^ \{{? [-+]?\d+ \}}? ) [)}}]?             # scientific notation
+    [({{]? [-+]? (?: {NUMBER} (?: \*10\^ \{{? [-+]?\d+ \}}? )?               # 2.5 or 2.5*10^3
+                   | \d+ / -?\d+ | \\frac \{{-?\d+\}} \{{-?\d+\}}            # a single fraction
+                   | {MIXED_NUMBER.pattern} ) [)}}]?
     """,
     re.VERBOSE,
 )
+BRACKETS_TO_EXPAND = re.compile(r"\)[ *]*[(^]")
 
 
 def is_correct(text: str, reference: str, question: str = "") -> bool:
     """For GSM8K and MATH: the answer says what the reference says, however it is written."""
-    statement = statement_in(text, question)
-    if says(statement, reference, question):
-        return True
-
-    # It may say so more than once, as in `So 9 * 2 = 18. \boxed{18}`.
-    sentences = [part for part in re.split(r"\. |\n", statement) if is_filled(part)]
-    return len(sentences) > 1 and all(says(part, reference, question) for part in sentences)
+    return says(statement_in(text, question), reference, question)
 
 
 def gives_integer(text: str, question: str = "") -> bool:
     """Whether the answer is a whole number, such as 18 or -3.0."""
-    given = without_words(respell(statement_in(text, question)), question, allowed=question)
+    statement = respell(statement_in(text, question))
+    given, _ = without_words(statement, question, asked_unit(question))
     return re.fullmatch(r"-?[0-9]+(\.0+)?", given) is not None
 
 
@@ -513,20 +449,26 @@ def statement_in(text: str, question: str) -> str:
 
 
 def says(statement: str, reference: str, question: str) -> bool:
+    """Whether the statement has the reference's value, and no unit that differs."""
+    unit = asked_unit(question)
+
     # 6,250 is one number, unless a list is wanted.
     reference = respell(as_list(reference) if ASKS_FOR_LIST.search(question) else reference)
-    wanted = without_words(reference, question, allowed=reference)
-    statement = respell(as_list(statement) if re.search("[,;]", wanted) else statement)
+    wanted, wanted_words = without_words(reference, reference, unit)
+    statement = respell(as_list(statement) if len(items_of(wanted)) > 1 else statement)
 
     # A reference that names what it counts, as `9 apples` does, rules out the question's pears.
-    counted = stems(" ".join(WORD.findall(reference))) - ALWAYS_HARMLESS - stems(wanted)
-    given = without_words(statement, question, allowed=reference if counted else question)
+    is_named = not ALWAYS_HARMLESS.issuperset(stems(wanted_words))
+    given, words = without_words(statement, reference if is_named else question, unit)
 
-    # Per cent is a scale too, so it may be ignored only where the problem speaks of it.
-    if PERCENT.search(statement) and not PERCENT.search(question + reference):
-        return False
-    units = reference if units_in(reference) else asked_unit(question)
-    return units_agree(statement, units) and same_items(given, wanted, question)
+    # These two are scales as well as units, so they may be ignored only where they are asked for.
+    for scale in ("percent", "cent"):
+        if scale in stems(words) and scale not in (last_sentence(question) + reference).lower():
+            return False
+
+    # A unit may go unsaid, but two that are said must be the same.
+    pairs = zip(units_in(words), units_in(wanted_words) or units_in(unit))
+    return all(ours == theirs for ours, theirs in pairs) and same_items(given, wanted, question)
 
 
 def as_list(text: str) -> str:
@@ -539,6 +481,7 @@ def as_list(text: str) -> str:
 def items_of(text: str) -> list[str]:
     """The items of a list, a set or a union. A comma in brackets parts nothing, and 2±1 is two."""
     text = re.sub(r"^(?:\w ?= ?)?\\\{(.*)\\\}$", r"\1", text)
+    text = re.sub(r",? (?:and|or) ", ",", text)
     written = [""]
     depth = 0
     for symbol in text:
@@ -558,52 +501,15 @@ def items_of(text: str) -> list[str]:
 def same_items(given: str, reference: str, question: str) -> bool:
     """Compare from the outside in: lists, then equations, then tuples, and then values."""
     items = items_of(given)
-    wanted_items = items_of(reference)
-    if len(items) > len(wanted_items) == 1:
-        items = as_point(items, question)
-    if len(items) != len(wanted_items):
-        return False
 
     # Answers parted by semicolons fill blanks, in order. Any other list may come in any order.
-    for wanted in wanted_items:
+    for wanted in items_of(reference):
         candidates = items[:1] if ";" in reference else items
         matches = [item for item in candidates if same_equation(item, wanted, question)]
         if not matches:
             return False
         items.remove(matches[0])
-    return True
-
-
-def as_point(items: list[str], question: str) -> list[str]:
-    """`y = 4, x = 9` as `(9,4)`: in the order of the question's `(x, y)`, or of the alphabet."""
-    coordinates = dict(re.findall(r"(?m)^([a-z]) ?=(.*)", "\n".join(items)))
-    if len(coordinates) != len(items):
-        return items
-
-    order = sorted(coordinates)
-    for bracketed in re.findall(r"\(([a-z, ]+)\)", question):
-        names = re.findall("[a-z]+", bracketed)
-        if sorted(names) == sorted(order):
-            order = names
-    return ["(" + ",".join(coordinates[name] for name in order) + ")"]
-
-
-def as_interval(text: str) -> str:
-    r"""`8 >= x > 2` as `x=(2,8]`, and `x > 2` as `x=(2,\infty)`. Other text stays as it is."""
-    parts = re.split(r" ?([<>]=?) ?", text)  # sides and signs by turns
-    if "<" not in text:
-        parts = [part.replace(">", "<") for part in reversed(parts)]
-    if len(parts) == 3 and LETTER.fullmatch(parts[0]):
-        parts = [r"-\infty", "<", *parts]
-    elif len(parts) == 3 and LETTER.fullmatch(parts[2]):
-        parts = [*parts, "<", r"\infty"]
-    if len(parts) != 5 or not LETTER.fullmatch(parts[2]) or ">" in "".join(parts):
-        return "".join(parts)
-
-    low, low_sign, letter, high_sign, high = parts
-    opening = "[" if low_sign == "<=" else "("
-    closing = "]" if high_sign == "<=" else ")"
-    return f"{letter}={opening}{low},{high}{closing}"
+    return not items
 
 
 def sides_of(text: str) -> list[str]:
@@ -614,7 +520,8 @@ def sides_of(text: str) -> list[str]:
     if value is not None and is_number and abs(value - float(rounded)) < last_place(rounded):
         text = exact
 
-    sides = [side.strip() for side in re.split("(?<![<>!])[=≈]", as_interval(text))]
+    text = re.sub(r"^([^<>]+)>(=?)([^<>]+)$", r"\3<\2\1", text)  # 13 > x is x < 13.
+    sides = [side.strip() for side in re.split("(?<![<>!])[=≈]", text)]
     if NAME.fullmatch(sides[-1]) and not NAME.fullmatch(sides[0]):
         sides.reverse()
     return sides
@@ -624,12 +531,12 @@ def same_equation(given: str, reference: str, question: str) -> bool:
     sides = sides_of(given)
     wanted = sides_of(reference)
 
-    # An equation such as `x + y = 5` must agree side by side, facing either way.
+    # An equation such as `x + y = 5` must agree side by side.
     if len(wanted) > 1 and not NAME.fullmatch(wanted[0]):
-        return same_entries(sides, wanted, question) or same_entries(sides[::-1], wanted, question)
+        return same_entries(sides, wanted, question)
 
     # `x = 5` answers `5`, and the other way round, but it does not answer `y = 5`.
-    if len(sides) > 1 and is_name(sides[0], question):
+    if len(sides) > 1 and NAME.fullmatch(sides[0]):
         name = sides.pop(0)
         if len(wanted) > 1 and not same_text(name, wanted[0]):
             return False
@@ -640,51 +547,24 @@ def same_equation(given: str, reference: str, question: str) -> bool:
     return is_true and same_result(result, wanted[-1], question)
 
 
-def is_name(side: str, question: str) -> bool:
-    """Such as `x`, or a formula in letters that stands alone in the question: "Find a + b"."""
-    if NAME.fullmatch(side):
-        return True
-    has_letters = re.search(r"(?<![\\a-z])[A-Za-z]", side) is not None
-    return has_letters and any(same_text(side, formula) for formula in formulas_of(question))
-
-
 def same_entries(given: list[str], wanted: list[str], question: str) -> bool:
     pairs = zip(given, wanted)
     return len(given) == len(wanted) and all(same_result(*pair, question) for pair in pairs)
 
 
 def same_result(given: str, reference: str, question: str) -> bool:
-    wanted_entries = entries_of(reference)
-    if wanted_entries:
-        return same_entries(entries_of(given), wanted_entries, question)
+    ours = TUPLE.fullmatch(given)
+    theirs = TUPLE.fullmatch(reference)
+    if ours and theirs and ours.group(1, 3) == theirs.group(1, 3):  # (2, 5] is not [2, 5].
+        return same_entries(items_of(ours[2]), items_of(theirs[2]), question)
 
     # A number's base may go unsaid.
-    if "_" not in given or ("_" not in reference and "base" in question):
-        given = BASE.sub("", given)
+    if "_" not in given:
         reference = BASE.sub("", reference)
 
     if same_text(given, reference):
         return True
     return same_value(given, reference) and is_finished(given, reference, question)
-
-
-def entries_of(text: str) -> list[str]:
-    """The brackets and entries of a tuple or an interval: `2(1, 3]` has `(`, `2`, `6` and `]`."""
-    parts = TUPLE.fullmatch(text)
-    if not parts or len(items_of(parts["entries"])) == 1:
-        return []
-
-    entries = items_of(parts["entries"])
-    if parts["factor"]:
-        entries = [worked_out(f"{parts['factor']}({entry})") for entry in entries]
-    return [parts["opening"], *entries, parts["closing"]]
-
-
-def worked_out(expression: str) -> str:
-    """`2(3)` as `6`. What has no exact value of a modest size stays as it is."""
-    value = value_of(expression)
-    is_exact = isinstance(value, Fraction) and value.denominator.bit_length() <= MAX_BITS
-    return str(value) if is_exact else expression
 
 
 def same_text(given: str, reference: str) -> bool:
@@ -725,17 +605,19 @@ def is_finished(given: str, reference: str, question: str) -> bool:
         return False
     if count_terms(given) > count_terms(reference):
         return False
+    if BRACKETS_TO_EXPAND.search(given) and "(" not in reference:
+        return False
 
     # 1.8 and 9/5 leave nothing to work out, unless the question asks for another form.
     ours = numbers_of(given)
-    lowest_terms = numbers_of(worked_out(given))
-    is_simple = is_plain(given) and (ours.total() == 1 or ours == lowest_terms)
-    if is_simple and not ASKS_FOR_FORM.search(question):
+    is_simple = ours.total() == 1 or math.gcd(*map(int, ours.elements())) == 1
+    if is_plain(given) and is_simple and not ASKS_FOR_FORM.search(question):
         return True
 
     # A formula of the question that has the right value was there to be rewritten, not copied.
     theirs = numbers_of(reference)
-    for formula in formulas_of(question.replace("=", "$")):
+    for piece in FORMULA_EDGE.split(question[-8 * MAX_LENGTH :]):
+        formula = respell(piece)
         asked = numbers_of(formula)
         if theirs not in (ours, asked) and asked <= ours and same_value(formula, reference):
             return False
@@ -743,6 +625,9 @@ def is_finished(given: str, reference: str, question: str) -> bool:
 
 
 def is_plain(text: str) -> bool:
+    mixed = MIXED_NUMBER.search(text)
+    if mixed and (value_of(mixed[2]) or 0) >= 1:  # 70 20/2 is a sum in disguise.
+        return False
     return PLAIN_VALUE.fullmatch(NEEDLESS_SPACE.sub("", text)) is not None
 
 
@@ -752,14 +637,6 @@ def count_terms(text: str) -> int:
 
 def numbers_of(text: str) -> Counter[Fraction]:
     return Counter(Fraction(number) for number in re.findall(NUMBER, text))
-
-
-def formulas_of(question: str) -> list[str]:
-    """What stands between a question's words: `Add 2 to $x^2$.` has `2` and `x^2`."""
-    formulas = []
-    for piece in re.split(r"\$|\\[()\[\]]|[.,:]\s|[?\n]", question[-8 * MAX_LENGTH :]):
-        formulas += WORD.split(respell(piece))
-    return [formula.strip() for formula in formulas]
 
 
 # ---- References in users' files ----
@@ -809,17 +686,15 @@ def as_number(reference: str, question: str = "") -> str | None:
         return None
     result = re.sub(E_NOTATION, lambda number: f"{Decimal(number[0]):f}", result)
     result = re.sub(r"(?<=[a-z]) and (?=[a-z])", " ", respell(result))  # 9 boys and girls
-    number = without_words(result, question, allowed=result)
-    is_alone = len(re.findall(r"[0-9./]*[0-9]", result)) == 1
-    return number if is_alone and re.fullmatch(r"[-+]?[0-9]*[./]?[0-9]+", number) else None
+    number, _ = without_words(result, result, asked_unit(question))
+    return number if re.fullmatch(r"[-+]?[0-9]*[./]?[0-9]+", number) else None
 
 
 # ---- The puzzles ----
 
-BARE_ARITHMETIC = re.compile(r"[-+*/()0-9]*")
-BEFORE_EXPRESSION = re.compile(r"^.*(?::|\b(?:is|be|use|get|have|[Ss]o)\b,?)|^[\w ]*=")
-AFTER_EXPRESSION = re.compile(r"(?:=|,? (?:which )?(?:is|gives|makes)\b(?= \d))\D*[\d.]*\D*$")
-NOT_DIGITS = re.compile("[^0-9]+")
+OPERATION = re.compile(r"\d[ )\]}]*[-+*/x({\\][^\d,=]{0,30}\d")  # two numbers, with a sign between
+LEAD_IN = re.compile(r"[=:]|[a-z],|\b(?:is|be|use|get|have|[Ss]o)\b")  # "The expression is"
+CLAIM = re.compile(r"(?<=[\d)}\]]) ?(?:\(?=|[,;]? (?:which|that|is|gives|makes)\b).*")  # = 22
 ROW_LABEL = re.compile(
     r"""
       \b r(?:ow)? [ ]? \d \b               # Row 1
@@ -833,22 +708,18 @@ ROW_LABEL = re.compile(
 
 def find_expression(text: str) -> str:
     """Countdown's answer, without a lead-in or what it claims to equal: `So 3x5 = 15` is `3*5`."""
-    answer = find_answer(text)
-    if len(answer) > MAX_LENGTH:
-        return ""
-    if BARE_ARITHMETIC.fullmatch(answer):
-        return answer
-    if changes_value(answer):
-        return ""
+    answer = respell(re.sub(r"\\?\$", "", find_answer(text)), MARKUP)
+    start = OPERATION.search(answer)
+    claim = CLAIM.search(answer, start.start() if start else 0)
+    stated = answer[: claim.start()] if claim else answer
+    expression = LEAD_IN.split(stated)[-1].strip().replace("x", "*")
 
-    answer = respell(answer, MARKUP).replace("$", "")
-    answer = BEFORE_EXPRESSION.sub("", AFTER_EXPRESSION.sub("", answer))
-
-    # Any working must be true. The unwritten plus of 4\frac{6}{2} is no operation of the game.
-    expression, *steps = answer.replace("x", "*").split("=")
-    if MIXED_NUMBER.search(expression) or not all(same_value(step, expression) for step in steps):
+    # The unwritten plus of 4\frac{6}{2} is no operation of the game, and any working must be true.
+    if changes_value(answer) or "percent" in answer or MIXED_NUMBER.search(expression):
         return ""
-    return expression.strip()
+    steps = answer[len(stated) :].replace("x", "*").split("=")
+    is_true = all(same_value(step, expression) for step in steps if OPERATION.search(step))
+    return expression if is_true else ""
 
 
 def numbers_in(expression: str) -> list[str]:
@@ -862,4 +733,4 @@ def find_digits(text: str) -> str:
     answer = find_answer(text)
     if not answer.isalnum():  # A space or a sign sets a label off.
         answer = ROW_LABEL.sub("", answer)
-    return NOT_DIGITS.sub("", answer)
+    return re.sub("[^0-9]", "", answer)

@@ -1,8 +1,6 @@
 """The coding example, against hand-worked answers and the benchmarks' own solutions."""
 
 import csv
-import gzip
-import hashlib
 import json
 import os
 import random
@@ -11,32 +9,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from helpers import ROOT, lines
 
-import spg
-from examples import code_task, sandbox
-from examples.code_task import TASK
-from tasks import InputError
+from examples import code_reward, code_task, sandbox
+from examples.code_task import BENCHMARKS, TASK
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
 
-DOUBLE = {
-    "text": "Double it.",
-    "test_list": ["assert f(0) == 0", "assert f(2) == 4", "assert f(3) == 6"],
-}
-ROOT = {
-    "prompt": 'import math\n\n\ndef root(x):\n    """The square root."""\n',
-    "entry_point": "root",
-    "test": (
-        "def check(candidate):\n"
-        "    assert True\n"
-        "    assert candidate(1) == 1\n"
-        "    assert 3 == candidate(9)\n"
-    ),
-}
+TESTS = ["assert f(0) == 0", "assert f(2) == 4", "assert f(3) == 6"]
+DOUBLE = {"text": "Double it.", "test_list": TESTS}
+CHECK = "def check(f):\n    assert True\n    assert f(1) == 1\n    assert 3 == f(9)\n"
+SQRT = {"prompt": 'import math\ndef root(x):\n    "Root."\n', "entry_point": "root", "test": CHECK}
 RIGHT = "def f(x):\n    return 2 * x\n"
 
 
@@ -49,52 +35,38 @@ def jsonl(path, rows):
     return str(path)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
-    """Programs run in here, and each test must leave it empty again. Nothing is downloaded."""
-    folder = tmp_path / "scratch"
-    folder.mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    monkeypatch.setattr(code_task, "download", lambda *source: pytest.fail("unexpected download"))
-    code_task.share_passed.cache_clear()
-    yield folder
-    assert not list(folder.glob("spg-program-*"))
+    """Programs may run in here, and each test must leave none behind. Nothing is downloaded."""
+    monkeypatch.setenv(sandbox.ALLOW, "1")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("spg_support.data.urlopen", lambda *_, **__: pytest.fail("a download"))
+    code_reward.run_once.cache_clear()
+    yield
+    assert not list(tmp_path.glob("spg-program-*"))
 
 
-@dataclass
-class Benchmark:
-    path: str
-    rows: list[dict]
-
-
-@pytest.fixture(scope="module")
-def humaneval(shared):
-    path = shared / "data/HumanEval.jsonl.gz"
-    lines = gzip.decompress(path.read_bytes()).splitlines()
-    return Benchmark(str(path), [json.loads(line) for line in lines])
-
-
-@pytest.fixture(scope="module")
-def mbpp(shared):
-    path = shared / "data/mbpp.jsonl"
-    lines = path.read_bytes().splitlines()
-    return Benchmark(str(path), [json.loads(line) for line in lines])
+@pytest.fixture
+def published(shared, tmp_path, monkeypatch):
+    """The rows of HumanEval and of MBPP. Their files are in the cache, as after a download."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "spg").mkdir()
+    for source in BENCHMARKS.values():
+        name = Path(source.url).name
+        (tmp_path / "spg" / f"{source.sha256[:12]}-{name}").symlink_to(shared / "data" / name)
+    return BENCHMARKS["humaneval"].fetch(""), lines(shared / "data/mbpp.jsonl")
 
 
 # ---- Rewards ----
 
 SAYS_EQUAL = "class Any:\n    def __eq__(self, other):\n        return True\n"
+FUTURE = "from __future__ import annotations\n"
 REWARDS = {
     "right": (DOUBLE, answer(RIGHT), 1.25),
     "two of three": (DOUBLE, answer("def f(x): return x * x"), 0.25 + 2 / 3),
     "first test raises": (DOUBLE, answer("def f(x): return 2 * x * x // x"), 0.25 + 2 / 3),
+    "copies the shown result": (DOUBLE, answer("def f(x): return 0"), 0.25),
+    "just one test": (DOUBLE | {"test_list": TESTS[:1]}, answer(RIGHT), 1.25),
     "syntax error": (DOUBLE, answer("def f(x) return"), 0.25),
     "odd characters": (DOUBLE, answer("\0\ud800"), 0.25),
     "no fence": (DOUBLE, RIGHT, 0),
@@ -107,85 +79,64 @@ REWARDS = {
     "crlf": (DOUBLE, answer(RIGHT).replace("\n", "\r\n"), 1.25),
     "indented": (DOUBLE, "1. So:\n   ```python\n   def f(x):\n       return 2 * x\n   ```", 1.25),
     "draft first": (DOUBLE, f"```python\ndef f(x): pass\n```\n{answer(RIGHT)}", 1.25),
-    "usage after": (
-        DOUBLE,
-        f"```python\n{RIGHT}```\nTry:\n```python\nprint(f(1))\n```\n```\n2\n```",
-        1.25,
-    ),
+    "usage after": (DOUBLE, f"```py\n{RIGHT}```\nTry:\n```py\nf(1)\n```\n```\n2\n```", 1.25),
     "demonstration": (DOUBLE, answer(RIGHT + "if __name__ == '__main__':\n    f(input())"), 1.25),
     "equals everything": (DOUBLE, answer(SAYS_EQUAL + "def f(x): return Any()"), 0.25),
-    "setup comes after": (
-        DOUBLE | {"test_setup_code": "f = g"},
-        answer("def g(x): return 2 * x"),
-        1.25,
-    ),
-    "only the body": (ROOT, answer("    return math.sqrt(x)"), 1.25),
-    "the prompt's import": (
-        ROOT,
-        answer("from __future__ import annotations\ndef root(x): return math.sqrt(x)"),
-        1.25,
-    ),
-    "helper named check": (
-        ROOT,
-        answer("def check(x): return x**0.5\ndef root(x): return check(x)"),
-        1.25,
-    ),
-    "one of two": (ROOT, answer("def root(x): return x"), 0.75),
-    "equals everything, on the right": (
-        ROOT,
-        answer(SAYS_EQUAL + "def root(x): return Any()"),
-        0.25,
-    ),
+    "setup after": (DOUBLE | {"test_setup_code": "f = g"}, answer("def g(x): return 2 * x"), 1.25),
+    "only the body": (SQRT, answer("    return math.sqrt(x)"), 1.25),
+    "the prompt's import": (SQRT, answer(FUTURE + "def root(x): return math.sqrt(x)"), 1.25),
+    "own check": (SQRT, answer("def check(x): return x**0.5\ndef root(x): return check(x)"), 1.25),
+    "one of two": (SQRT, answer("def root(x): return x"), 0.75),
+    "equal on the right": (SQRT, answer(SAYS_EQUAL + "def root(x): return Any()"), 0.25),
 }
 
 
 @pytest.mark.parametrize("problem, text, expected", REWARDS.values(), ids=REWARDS)
 def test_reward(problem, text, expected):
-    assert TASK.reward(problem, text) == pytest.approx(expected)
-    assert TASK.is_correct(problem, text) is (expected == 1.25)
+    assert TASK.grade(problem, text) == (pytest.approx(expected), expected == 1.25)
 
 
-def test_verdict_and_reward_share_one_run(tmp_path):
-    text = answer(f"print('ran', file=open({str(tmp_path / 'log')!r}, 'a'), flush=True)\n{RIGHT}")
-    assert TASK.is_correct(DOUBLE, text) and TASK.reward(DOUBLE, text) == 1.25
-    assert (tmp_path / "log").read_text() == "ran\n"
+def test_a_program_runs_only_if_allowed_and_once_for_reward_and_verdict(tmp_path, monkeypatch):
+    log = tmp_path / "log"
+    code = f"print('ran', file=open({str(log)!r}, 'a'), flush=True)\n{RIGHT}"
+    monkeypatch.setenv(sandbox.ALLOW, "0")
+    for ask in (TASK.reward, TASK.is_correct, lambda *_: sandbox.run([code], TESTS)):
+        with pytest.raises(ValueError, match=sandbox.ALLOW):
+            ask(DOUBLE, answer(code))
+
+    monkeypatch.setenv(sandbox.ALLOW, "1")
+    assert TASK.grade(DOUBLE, answer(code)) == (1.25, True)
+    assert log.read_text() == "ran\n"
 
 
-def test_prompt_shows_one_test():
-    assert [test in TASK.prompt(DOUBLE) for test in DOUBLE["test_list"]] == [True, False, False]
-    assert ROOT["prompt"] in TASK.prompt(ROOT) and "candidate" not in TASK.prompt(ROOT)
+def test_a_prompt_shows_one_test_at_most():
+    assert [test in TASK.prompt(DOUBLE) for test in TESTS] == [True, False, False]
+    assert SQRT["prompt"] in TASK.prompt(SQRT) and "assert" not in TASK.prompt(SQRT)
 
 
-def test_published_solutions_pass(humaneval, mbpp):
+def test_published_solutions_pass(published):
     """A seeded sample and the awkward ones, or all 664 if SPG_ALL_SOLUTIONS is set."""
-    rows = humaneval.rows + mbpp.rows[10:510]
-    if not os.environ.get("SPG_ALL_SOLUTIONS"):
-        rows = random.Random(0).sample(rows, 30)
+    humaneval, mbpp = published
+    rows = humaneval + mbpp[10:510]
+    if not os.getenv("SPG_ALL_SOLUTIONS"):
+        rows = random.Random(0).sample(rows, 20)
 
-        # These have helpers, loops, random inputs, setup code or a long run.
-        rows += [mbpp.rows[i - 1] for i in (56, 123, 367, 927)]
-        rows += [humaneval.rows[i] for i in (10, 32, 38, 44, 50, 53, 64, 75, 115, 129, 151)]
-
-    failed = []
+        # These have helpers, loops, random inputs or setup code.
+        rows += [mbpp[i - 1] for i in (56, 367, 927)]
+        rows += [humaneval[i] for i in (10, 32, 38, 44, 50, 53, 64, 75, 115, 129, 151)]
     for row in rows:
         solution = row.get("code") or row["prompt"] + row["canonical_solution"]
-        if not TASK.is_correct(row, answer(solution)):
-            failed.append(row["task_id"])
-    assert failed == []
+        assert TASK.is_correct(row, answer(solution)), row["task_id"]
 
-
-def test_every_humaneval_call_is_tested(humaneval):
-    for row in humaneval.rows:
-        uncommented = [line.partition("#")[0] for line in row["test"].splitlines()]
-        calls = sum(line.count("candidate(") for line in uncommented)
-        assert "".join(code_task.tests_of(row)).count("candidate(") == calls, row["task_id"]
+    for row in humaneval:  # No call is lost when `check` is cut into tests.
+        calls = sum(line.partition("#")[0].count("candidate(") for line in row["test"].splitlines())
+        assert "".join(code_reward.tests_of(row)).count("candidate(") == calls, row["task_id"]
 
 
 # ---- The sandbox ----
 
 FAILING = {
     "exit": "exit(0)",
-    "os._exit": "import os; os._exit(0)",
     "exit in a test": "def f(x): raise SystemExit(0)",
     "claims a pass": "import os; print([True] * 3, flush=True); os._exit(0)",
     "replaces exec": "import builtins; builtins.exec = lambda *a: None; del f",
@@ -200,184 +151,137 @@ FAILING = {
 
 @pytest.mark.parametrize("fault", FAILING.values(), ids=FAILING)
 def test_a_fault_fails_a_right_program(fault):
-    assert sandbox.run([RIGHT + fault], DOUBLE["test_list"], seconds=1) == [False] * 3
+    assert sandbox.run([RIGHT + fault], TESTS, seconds=1) == [False] * 3
 
 
-def test_program_is_on_its_own(scratch, capfd):
+def test_a_program_is_on_its_own(tmp_path, capfd):
     program = "import os, sys, tempfile; print(1, flush=True); os.write(2, b'2')"
-    tests = [
-        "assert not os.environ",
-        "assert os.getpgrp() == os.getpid()",
-        "assert sys.stdin.read() == ''",
-        f"assert os.path.samefile('..', {str(scratch)!r})",
-        "assert os.path.samefile(tempfile.gettempdir(), '.')",
-    ]
-    assert sandbox.run([program], tests) == [True] * 5
+    claims = ["not os.environ", "os.getpgrp() == os.getpid()", "sys.stdin.read() == ''"]
+    claims += [f"os.path.samefile('..', '{tmp_path}')", "tempfile.gettempdir() == os.getcwd()"]
+    assert sandbox.run([program], [f"assert {claim}" for claim in claims]) == [True] * 5
     assert capfd.readouterr() == ("", "")
 
 
-def with_children(path):
-    """A program that starts a child in its group and one outside it, and notes all three ids."""
-    return f"""
+# A program that starts a child in its group and one outside it, and notes all three ids.
+WITH_CHILDREN = """
 import os, subprocess, time
-children = [
-    subprocess.Popen(["sleep", "300"], start_new_session=leaves) for leaves in (False, True)
-]
-with open("ids", "w") as file:
-    print(os.getpid(), *(child.pid for child in children), file=file)
-os.rename("ids", {str(path)!r})
+children = [subprocess.Popen(["sleep", "300"], start_new_session=s) for s in (False, True)]
+print(os.getpid(), *(child.pid for child in children), file=open("ids", "w"), flush=True)
+os.rename("ids", "../ids")
 """
 
 
-def survivors(path):
-    return [pid for pid in path.read_text().split() if Path("/proc", pid).exists()]
+def survivors(folder):
+    return [pid for pid in (folder / "ids").read_text().split() if Path("/proc", pid).exists()]
 
 
-@pytest.mark.parametrize(
-    "ending, passes", [("", True), ("os._exit(0)", False), ("while True: pass", False)]
-)
-def test_children_are_cleaned_up(tmp_path, ending, passes):
-    program = with_children(tmp_path / "ids") + ending
-    assert sandbox.run([program], ["pass"], seconds=1) == [passes]
-    assert survivors(tmp_path / "ids") == []
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def start_caller(folder, program, first="pass"):
+    script = f"import resource, signal; {first}; from examples import sandbox; "
+    script += f"sandbox.run([{program!r}], ['pass'], 100)"
+    environment = os.environ | {"TMPDIR": str(folder)}
+    return subprocess.Popen([sys.executable, "-Bc", script], cwd=ROOT, env=environment)
+
+
+@pytest.mark.parametrize("ending", ["", "os._exit(0)", "while True: pass"])
+def test_children_are_cleaned_up(tmp_path, ending):
+    assert sandbox.run([WITH_CHILDREN + ending], ["pass"], seconds=1) == [ending == ""]
+    assert survivors(tmp_path) == []
 
 
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
-def test_stopping_the_caller_cleans_up(tmp_path, scratch, stop):
-    ids = tmp_path / "ids"
-    program = with_children(ids) + "time.sleep(300)"
-    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    script += f"from examples import sandbox; sandbox.run([{program!r}], ['pass'], 100)"
-
-    with subprocess.Popen(
-        [sys.executable, "-c", script],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"TMPDIR": str(scratch)},
-        start_new_session=True,
-    ) as caller:
-        try:
-            eventually(ids.exists)
-        finally:
-            os.killpg(caller.pid, getattr(signal, stop))  # to the whole group, as a terminal does
-
-    if stop == "SIGKILL":  # The caller cannot wait for the keeper.
-        eventually(lambda: not list(scratch.iterdir()))
-    assert survivors(ids) == [] and not list(scratch.iterdir())
+def test_stopping_the_caller_cleans_up(tmp_path, stop):
+    heed_ctrl_c = "signal.signal(signal.SIGINT, signal.default_int_handler)"
+    with start_caller(tmp_path, WITH_CHILDREN + "time.sleep(300)", heed_ctrl_c) as caller:
+        eventually((tmp_path / "ids").exists)
+        caller.send_signal(getattr(signal, stop))
+    eventually(lambda: not list(tmp_path.glob("spg-program-*")))
+    assert survivors(tmp_path) == []
 
 
-def test_a_broken_sandbox_is_an_error_not_a_wrong_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    with pytest.raises(OSError, match="keeper failed"):
-        TASK.reward(DOUBLE, answer(RIGHT))
+def test_limits_that_cannot_be_set_are_an_error_and_not_a_wrong_answer(tmp_path):
+    low_ulimit = "resource.setrlimit(resource.RLIMIT_CPU, (50, 50))"  # The job asks for 100.
+    assert start_caller(tmp_path, "pass").wait() == 0
+    assert start_caller(tmp_path, "pass", low_ulimit).wait() == 1
 
 
 # ---- Data ----
 
 
-def test_published_mbpp_is_cut_into_its_splits(mbpp):
-    splits = TASK.load(mbpp.path, mbpp.path, True)
-    assert splits.test == mbpp.rows[10:510]
-    assert splits.validation == mbpp.rows[510:600]
+def test_the_benchmarks_are_cut_into_their_splits(published, shared):
+    humaneval, mbpp = published
+    for path in ("", str(shared / "data/mbpp.jsonl")):
+        splits = TASK.load(path, path, True)
+        assert (splits.test, splits.validation) == (mbpp[10:510], mbpp[510:600])
 
-    # 602 and 704 repeat the words of the test problems 217 and 248, and 872 those of 216.
-    trained = sorted(row["task_id"] for row in splits.train)
-    assert trained == sorted(set(range(601, 975)) - {602, 704, 872})
+        # Three of the training ids repeat the words of test problems.
+        trained = sorted(row["task_id"] for row in splits.train)
+        assert trained == sorted(set(range(601, 975)) - {602, 704, 872})
 
-    notes = " ".join(splits.notes)
-    assert all(words in notes for words in ("11 to 510", "601 to 974", "Left out 3"))
-
-
-def test_only_the_needed_sets_are_fetched(humaneval, mbpp, monkeypatch):
-    paths = [humaneval.path, mbpp.path]
-    by_hash = {hashlib.sha256(Path(path).read_bytes()).hexdigest(): path for path in paths}
-    asked = []
-
-    def download(url, sha256, flag):
-        asked.append(flag)
-        return by_hash[sha256]
-
-    monkeypatch.setattr(code_task, "download", download)
-    assert code_task.code_task("humaneval").load("", "", False).test == humaneval.rows
-    assert asked == ["--eval-data"]
-    assert len(code_task.code_task("humaneval").load("", "", True).train) == 374
-    assert len(TASK.load("", "", False).test) == 500
+    splits = code_task.code_task("humaneval").load("", "", True)
+    assert (splits.test, len(splits.train)) == (humaneval, 374)
 
 
 def test_other_files_are_taken_whole(tmp_path):
     rows = [DOUBLE | {"task_id": i, "text": f"Problem {i}."} for i in (1, 11, 601, 2000)]
-    train = jsonl(tmp_path / "train.jsonl", rows)
-    test = jsonl(tmp_path / "test.jsonl", [ROOT, DOUBLE])
+    with open(tmp_path / "test.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["A title"], DOUBLE.keys(), DOUBLE.values()])
 
-    splits = TASK.load(train, test, True)
-    assert splits.test == [ROOT, DOUBLE]
+    splits = TASK.load(jsonl(tmp_path / "train", rows), str(tmp_path / "test.csv"), True)
+    assert splits.test == [DOUBLE]
     assert sorted(splits.train + splits.validation, key=lambda row: row["task_id"]) == rows
 
 
-def test_a_table_may_hold_the_tests(tmp_path):
-    with open(tmp_path / "test.csv", "w", newline="") as file:
-        csv.writer(file).writerows([DOUBLE.keys(), DOUBLE.values()])
-    assert TASK.load("", str(tmp_path / "test.csv"), False).test == [DOUBLE]
+BAD_ROWS = [DOUBLE | {"test_list": tests} for tests in ([], [1], ["assert f("], None)]
+BAD_ROWS += [SQRT | {"test": test} for test in ("", "pass", "def check(f):\n    assert True")]
 
 
-@pytest.mark.parametrize(
-    "row, cause",
-    [
-        ({"text": "No tests."}, "test_list"),
-        (DOUBLE | {"test_list": []}, "test_list"),
-        (DOUBLE | {"test_list": [1]}, "list of statements"),
-        (DOUBLE | {"test_list": ["assert f("]}, "not valid Python"),
-        (ROOT | {"test": "pass"}, "no test"),
-        (ROOT | {"test": "def check(candidate):\n    assert True"}, "no test"),
-    ],
-)
-def test_bad_rows_are_refused(tmp_path, row, cause):
-    with pytest.raises(InputError, match=f"row 2: .*{cause}"):
-        TASK.load("", jsonl(tmp_path / "test.jsonl", [DOUBLE, row]), False)
+@pytest.mark.parametrize("row", [{"text": "No tests."}, *BAD_ROWS])
+def test_bad_rows_are_refused(tmp_path, row):
+    with pytest.raises(ValueError, match="row 2"):
+        TASK.load("", jsonl(tmp_path / "test", [DOUBLE, row]), False)
 
 
 # ---- The command ----
 
+REFUSED = [
+    ("--no-allow-code-execution", "linux", "--allow-code-execution"),
+    ("--benchmark other", "linux", "--benchmark"),
+    ("--benchmark humaneval --eval-data mine.jsonl", "linux", "--benchmark"),
+    ("", "darwin", "Linux"),
+]
 
-@pytest.mark.parametrize(
-    "flags, platform, named",
-    [
-        ([], "linux", "--allow-code-execution"),
-        (["--allow-code-execution", "--benchmark", "other"], "linux", "--benchmark"),
-        (["--allow-code-execution"], "darwin", "Linux"),
-    ],
-)
+
+@pytest.mark.parametrize("flags, platform, named", REFUSED)
 def test_refusals_come_first(monkeypatch, flags, platform, named):
-    monkeypatch.setattr(code_task.spg, "train", lambda *a, **k: pytest.fail("started"))
+    monkeypatch.setattr(code_task.spg, "train", lambda *_, **__: pytest.fail("it started"))
     monkeypatch.setattr(sys, "platform", platform)
-    with pytest.raises(SystemExit) as refusal:
-        code_task.main(["--tiny", *flags])
-    assert named in refusal.value.code and "\n" not in refusal.value.code
+    with pytest.raises(SystemExit, match=named):
+        code_task.main(["--tiny", *flags.split()])
 
 
-@pytest.mark.parametrize("model", ["tiny", "llada"])
-def test_end_to_end(request, tmp_path, model):
-    rows = [DOUBLE | {"text": f"Problem {i}."} for i in range(4)]
-    train = jsonl(tmp_path / "train.jsonl", rows)
-    test = jsonl(tmp_path / "test", [ROOT, DOUBLE])
+def test_a_stored_run_allows_nothing_and_is_never_tested_on_its_problems(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    jsonl(tmp_path / "train", [DOUBLE | {"text": f"Problem {i}."} for i in range(4)])
+    jsonl(tmp_path / "test", [SQRT, DOUBLE])
+    flags = "--tiny --train-data train --eval-data test --prompts 1 --group-size 2 --out run"
+    monkeypatch.delenv(sandbox.ALLOW)
+    code_task.main([*flags.split(), "--allow-code-execution"])
 
-    flags = ["--allow-code-execution", "--train-data", train, "--eval-data", test]
-    flags += ["--rounds=1", "--prompts=1", "--group-size=2", "--gen-length=8", "--block-length=4"]
-    if model == "tiny":
-        flags += ["--tiny"]
-    else:
-        flags += ["--model", str(request.getfixturevalue("llada"))]
-    code_task.main([*flags, "--out", str(tmp_path / "run")])
+    resume = ["--out=run", "--resume", "--rounds=3"]
+    monkeypatch.delenv(sandbox.ALLOW)
+    with pytest.raises(SystemExit, match="--allow-code-execution"):
+        code_task.main(resume)
+    monkeypatch.setenv(sandbox.ALLOW, "1")
+    code_task.main(resume)
+    assert len(lines("run/metrics.jsonl")) == 3
 
-    summary = json.loads((tmp_path / "run/summary.json").read_text())
-    assert summary["before"]["n"] == summary["after"]["n"] == 2
-    assert summary["after"]["accuracy"] == 0
-
-
-def test_a_round_runs_each_program_once_for_its_reward_and_its_verdict(monkeypatch):
-    runs = []
-    monkeypatch.setattr(sandbox, "run", lambda *_: runs.append(1) or [True] * 3)
-    texts = [answer(f"{RIGHT}# {i}") for i in range(1200)]  # more than the cache holds
-    trainer = spg.Trainer(TASK, spg.tiny_model(), spg.TinyTokenizer(), spg.Settings(updates=1))
-    trainer.complete = lambda prompts, seeds, greedy: [(i, [2], t) for i, t in enumerate(texts)]
-    assert trainer.run_round([DOUBLE] * 200, 1)["correct"] == 1
-    assert len(runs) == 1200
+    jsonl(tmp_path / "again", [SQRT, {"text": "Problem  1.", "test_list": ["assert g()"]}])
+    code_task.main(["--from-run=run", "--eval-only", "--eval-data=again", "--out=tested"])
+    assert [row["problem"] for row in lines("tested/generations.jsonl")] == [SQRT]

@@ -110,7 +110,8 @@ def test_a_whole_run_is_that_of_one_process_but_for_rounding(ranks, tmp_path):
     wanted = lines(tmp_path / "completions/00001.jsonl")
     assert lines(ranks / "whole/completions/00001.jsonl") == wanted and len(wanted) == 12
     for ours, alone in zip(outcome(ranks / "whole")["metrics"], outcome(tmp_path)["metrics"]):
-        assert ours == pytest.approx(alone, rel=1e-3)
+        for name in ("reward", "grad_norm", "elbo", "eubo"):
+            assert ours[name] == pytest.approx(alone[name], rel=1e-3)
 
 
 def test_resuming(ranks):

@@ -43,7 +43,7 @@ def test_each_task_trains_tests_and_resumes_on_its_real_files(shared, here, caps
     (here / "test").write_text("\n".join(test[: 2 + len(header)]))
     flags = ["--task", name, "--train-data=train", "--eval-data=test", "--prompts=1"]
     if is_tiny:
-        flags += ["--tiny", "--warm-steps=1"]
+        flags += ["--tiny", "--warm-steps=1", "--gen-length=80"]
     else:
         flags += ["--model", shared / "reference/llada-mini", "--lora-rank=2", "--group-size=2"]
         flags += ["--gen-length=4", "--block-length=4"]
