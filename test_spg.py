@@ -399,6 +399,24 @@ def test_the_bounds_of_two_copies_by_hand():
 # ---- The loss ----
 
 
+def test_a_copy_is_masked_then_predicted_and_its_true_tokens_are_picked_out():
+    model = Toy(4, may_end=True)
+    batch = [spg.Completion([1, 0], [0, 1, EOS], advantage=1.0, index=0)]
+    update = first_update(batch, spg.Recipe(copies=1, gen_length=4, light_masking=0))
+    masks = [[True, False, True]]
+    logp, is_masked, is_valid = spg.masked_logp(model, batch, update, lambda *_: masks)
+
+    # The model sees the prompt and the copy. The place after EOS is masked, but it is not valid.
+    copy = [MASK, 1, MASK, MASK]
+    assert model.inputs[0].tolist() == [[1, 0, *copy]]
+    assert is_masked.tolist() == [[[True, False, True, True]]]
+    assert is_valid.tolist() == [[True, True, True, False]]
+
+    p = model.probabilities(copy)
+    assert logp[0, 0, 0].item() == approx(log(p[0, 0]), abs=1e-5)
+    assert logp[0, 0, 2].item() == approx(log(p[2, EOS]), abs=1e-5)
+
+
 def test_advantages_compare_within_a_group_and_keep_their_scale():
     rewards = torch.tensor([[0.0, 0.0, 3.0], [10.0, 30.0, 20.0]])
     assert spg.group_advantages(rewards).tolist() == [[-1, -1, 2], [-10, 10, 0]]
@@ -473,24 +491,6 @@ def test_proposition_1_names_the_omega_of_least_variance(seed):
     best = -(covariances[0, 1] / covariances[1, 1]).item()
     for other in (0, 1, best - 0.01, best + 0.01):
         assert gradients(best).var() < gradients(other).var()
-
-
-def test_a_copy_is_masked_then_predicted_and_its_true_tokens_are_picked_out():
-    model = Toy(4, may_end=True)
-    batch = [spg.Completion([1, 0], [0, 1, EOS], advantage=1.0, index=0)]
-    update = first_update(batch, spg.Recipe(copies=1, gen_length=4, light_masking=0))
-    masks = [[True, False, True]]
-    logp, is_masked, is_valid = spg.masked_logp(model, batch, update, lambda *_: masks)
-
-    # The model sees the prompt and the copy. The place after EOS is masked, but it is not valid.
-    copy = [MASK, 1, MASK, MASK]
-    assert model.inputs[0].tolist() == [[1, 0, *copy]]
-    assert is_masked.tolist() == [[[True, False, True, True]]]
-    assert is_valid.tolist() == [[True, True, True, False]]
-
-    p = model.probabilities(copy)
-    assert logp[0, 0, 0].item() == approx(log(p[0, 0]), abs=1e-5)
-    assert logp[0, 0, 2].item() == approx(log(p[2, EOS]), abs=1e-5)
 
 
 def test_the_loss_masks_by_blocks_and_masks_the_context_lightly():

@@ -12,7 +12,6 @@ import textwrap
 from functools import lru_cache
 
 from examples import sandbox
-from spg_support.grading.answers import before_end
 from tasks import Problem
 
 FORMAT_BONUS = 0.25
@@ -20,6 +19,13 @@ FORMAT_BONUS = 0.25
 
 def is_humaneval(problem: Problem) -> bool:
     return "entry_point" in problem
+
+
+def shown_test(problem: Problem) -> str:
+    """The test that the prompt gives away: MBPP's first, provided that another stays hidden."""
+    if is_humaneval(problem) or len(problem["test_list"]) < 2:
+        return ""
+    return problem["test_list"][0]
 
 
 def reward(problem: Problem, text: str, seconds: int = sandbox.SECONDS) -> float:
@@ -33,14 +39,18 @@ def reward(problem: Problem, text: str, seconds: int = sandbox.SECONDS) -> float
         return 0.0
 
     program = whole_program(problem, code)
-    return FORMAT_BONUS + share_passed(program, tuple(tests), seconds)
+    has_passed = run_once(program, tuple(tests), seconds)
+
+    # To pass only the test that the prompt shows, it is enough to copy its result.
+    if shown_test(problem) and not any(has_passed[1:]):
+        return FORMAT_BONUS
+    return FORMAT_BONUS + sum(has_passed) / len(tests)
 
 
-# An evaluation asks for the verdict and then the reward, and a group may repeat a program.
+# The trainer asks for the reward and then the verdict, and a group may repeat a program.
 @lru_cache(maxsize=1024)
-def share_passed(program: tuple[str, ...], tests: tuple[str, ...], seconds: int) -> float:
-    has_passed = sandbox.run(program, tests, seconds)
-    return sum(has_passed) / len(tests)
+def run_once(program: tuple[str, ...], tests: tuple[str, ...], seconds: int) -> list[bool]:
+    return sandbox.run(program, tests, seconds)
 
 
 # ---- The program ----
@@ -52,6 +62,7 @@ FENCE = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 PYTHON_LABELS = ("", "py", "python", "python3")
+END = re.compile(r"<\|endoftext\|>|<\|eot_id\|>")  # Nothing counts once the model says it is done.
 
 
 def find_program(text: str, tests: list[str]) -> str:
@@ -60,7 +71,7 @@ def find_program(text: str, tests: list[str]) -> str:
     Failing that, the last Python fence, or "" if there is none.
     """
     # Look inside the answer's tags first, since the reasoning may hold drafts.
-    text = before_end(text)
+    text = END.split(text)[0]
     answer = text.rpartition("<answer>")[2]
     fences = FENCE.findall(answer) or FENCE.findall(text)
     programs = [code for language, code in fences if language.lower() in PYTHON_LABELS]

@@ -10,6 +10,7 @@ code_reward.py, and docs/code.md explains the whole task.
 
 import ast
 import os
+import re
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ from typing import Any
 
 import spg
 from examples import sandbox
-from examples.code_reward import FORMAT_BONUS, is_humaneval, reward, tests_of
+from examples.code_reward import FORMAT_BONUS, is_humaneval, reward, shown_test, tests_of
 from tasks import Problem, Published, Splits, Task, loader, read_problems
 
 # ---- The prompt ----
@@ -36,10 +37,13 @@ the whole program
 def prompt(problem: Problem) -> str:
     if is_humaneval(problem):
         request = f"Complete this function.\n```python\n{problem['prompt'].strip()}\n```"
-    else:
+    elif shown_test(problem):
         # Only the test tells the model what to call the function.
-        first_test = problem["test_list"][0]
-        request = f"{problem['text']}\nIt must pass tests such as:\n{first_test}"
+        request = f"{problem['text']}\nIt must pass tests such as:\n{shown_test(problem)}"
+    else:
+        # A lone test must stay hidden, or copying its result would count as a right answer.
+        called = re.findall(r"\w+(?=\()", "".join(problem["test_list"]))
+        request = f"{problem['text']}\nIts test calls: {', '.join(called)}"
     return f"{request}\n\nUse only Python's standard library, and reply in this form:\n{FORMAT}"
 
 
@@ -203,7 +207,7 @@ def main(argv: list[str] | None = None) -> None:
         has_own_test = s.eval_data not in ("", "paper")
         if s.benchmark and has_own_test and not s.resume:  # --resume checks the data itself.
             raise ValueError(f"--benchmark does not go with --eval-data {s.eval_data}: keep one")
-        if not s.ask:  # --ask runs nothing.
+        if not s.ask:  # --ask runs nothing. Otherwise, see at once whether a program may run.
             sandbox.run(program=[], tests=[])
 
     if s.tiny:

@@ -154,6 +154,8 @@ def judged(sentence: str) -> float:
     """The classifier's probability that a sentence is positive."""
     judge, tokenizer = load_judge()
     inputs = tokenizer(sentence, return_tensors="pt")
+    if inputs.input_ids.shape[1] > judge.config.max_position_embeddings:
+        raise ValueError("the sentence is too long for the classifier")
     probabilities = judge(**inputs).logits.softmax(-1)  # (1, labels)
     positive = judge.config.label2id["POSITIVE"]
     return probabilities[0, positive].item()
@@ -207,6 +209,7 @@ TASK = Task(
 
 @dataclass
 class Settings(spg.Settings):
+    # The task's defaults give it 0.3. The 0 here is for a stored run that has no such setting.
     kl_weight: float = spg.flag("method", 0.0, "how hard to hold the model near its pretraining")
 
 

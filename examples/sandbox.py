@@ -1,7 +1,7 @@
 """Run one Python program and its tests under limits. Linux only.
 
 This contains accidents. It is no security boundary: the program has your files and your network.
-Use a container.
+Use a container. Nothing runs unless the user has set SPG_ALLOW_CODE_EXECUTION=1.
 
     the caller  ->  a keeper (this file, as a script)  ->  the program
 
@@ -25,6 +25,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from types import ModuleType
 
+ALLOW = "SPG_ALLOW_CODE_EXECUTION"
+
 SECONDS = 20  # of CPU time, so that a verdict does not depend on how busy the machine is
 PATIENCE = 4  # A program that sleeps or blocks gets this many times as long, by the clock.
 MEMORY = 1 << 30  # bytes of address space
@@ -38,10 +40,17 @@ STDIN, STDOUT, STDERR = 0, 1, 2
 # ---- The caller ----
 
 
+def is_allowed() -> bool:
+    return os.getenv(ALLOW) == "1"
+
+
 def run(program: Sequence[str], tests: Sequence[str], seconds: int = SECONDS) -> list[bool]:
     """Run a program's pieces in order, then each test in their namespace. Says which passed."""
+    if not is_allowed():
+        consent = f"add --allow-code-execution, or set {ALLOW}=1"
+        raise ValueError(f"this runs code that the model writes: use a container, and {consent}")
     if sys.platform != "linux":
-        raise OSError("running programs under limits needs Linux: use a container or WSL")
+        raise ValueError("running programs under limits needs Linux: use a container or WSL")
 
     # The job is the arguments of `keep`.
     job = {
@@ -61,10 +70,13 @@ def run(program: Sequence[str], tests: Sequence[str], seconds: int = SECONDS) ->
             keeper.stdin.close()
             keeper.wait()
 
-    # Scoring this as a wrong answer would hide a broken machine behind a reward of 0.
+    # Scoring either of these as a wrong answer would hide a broken machine behind a reward of 0.
     if keeper.returncode:
         raise OSError(f"the sandbox's keeper failed with status {keeper.returncode}")
-    return json.loads(report)
+    *has_passed, was_confined = json.loads(report)
+    if not was_confined:
+        raise ValueError("a program's limits cannot be set: is a `ulimit` below sandbox.py's?")
+    return has_passed
 
 
 def start_keeper() -> subprocess.Popen[str]:
@@ -87,7 +99,7 @@ def start_keeper() -> subprocess.Popen[str]:
 
 
 def keep(program: list[str], tests: list[str], seconds: int, scratch: str) -> list[bool]:
-    """Start the program, wait, and clean up."""
+    """Start the program, wait, and clean up. Says which tests passed, then if it was confined."""
     # A cluster sends SIGTERM to every process. We outlast it: the caller's end is our cue.
     signal.signal(signal.SIGTERM, lambda *_: None)
 
@@ -96,7 +108,7 @@ def keep(program: list[str], tests: list[str], seconds: int, scratch: str) -> li
     libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     # Passes are marked in memory that we share with the child, so that no output, file or exit
-    # status can claim one. The spare byte is there because a map cannot be empty.
+    # status can claim one. One more byte marks that the limits were set.
     passed = mmap.mmap(-1, len(tests) + 1)
 
     with tempfile.TemporaryDirectory(prefix="spg-program-", dir=scratch) as folder:
@@ -104,6 +116,7 @@ def keep(program: list[str], tests: list[str], seconds: int, scratch: str) -> li
         if pid == 0:  # This is the child, which must never get past this block.
             try:
                 confine(folder, seconds)
+                passed[-1] = 1
                 execute(program, tests, passed)
             finally:
                 os._exit(0)
@@ -111,7 +124,7 @@ def keep(program: list[str], tests: list[str], seconds: int, scratch: str) -> li
         wait_for(pid, PATIENCE * seconds)
         kill_descendants(pid)
 
-    return [mark == 1 for mark in passed[: len(tests)]]
+    return [mark == 1 for mark in passed[:]]
 
 
 def wait_for(pid: int, seconds: int) -> None:

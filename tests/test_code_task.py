@@ -96,10 +96,13 @@ def test_reward(problem, text, expected):
     assert TASK.grade(problem, text) == (pytest.approx(expected), expected == 1.25)
 
 
-def test_a_program_runs_only_if_allowed_and_once_for_reward_and_verdict(tmp_path, monkeypatch):
+@pytest.mark.parametrize("value", [None, "", "0"])
+def test_a_program_runs_only_if_allowed_and_once_for_a_grade(tmp_path, monkeypatch, value):
     log = tmp_path / "log"
     code = f"print('ran', file=open({str(log)!r}, 'a'), flush=True)\n{RIGHT}"
-    monkeypatch.setenv(sandbox.ALLOW, "0")
+    monkeypatch.delenv(sandbox.ALLOW)
+    if value is not None:
+        monkeypatch.setenv(sandbox.ALLOW, value)
     for ask in (TASK.reward, TASK.is_correct, lambda *_: sandbox.run([code], TESTS)):
         with pytest.raises(ValueError, match=sandbox.ALLOW):
             ask(DOUBLE, answer(code))
@@ -109,8 +112,10 @@ def test_a_program_runs_only_if_allowed_and_once_for_reward_and_verdict(tmp_path
     assert log.read_text() == "ran\n"
 
 
-def test_a_prompt_shows_one_test_at_most():
+def test_a_prompt_shows_one_test_at_most_and_never_the_only_one():
     assert [test in TASK.prompt(DOUBLE) for test in TESTS] == [True, False, False]
+    lone = TASK.prompt(DOUBLE | {"test_list": ["assert twice(21) == 42"]})
+    assert "twice" in lone and "42" not in lone
     assert SQRT["prompt"] in TASK.prompt(SQRT) and "assert" not in TASK.prompt(SQRT)
 
 
@@ -203,6 +208,12 @@ def test_stopping_the_caller_cleans_up(tmp_path, stop):
         caller.send_signal(getattr(signal, stop))
     eventually(lambda: not list(tmp_path.glob("spg-program-*")))
     assert survivors(tmp_path) == []
+
+
+def test_a_broken_sandbox_is_an_error_and_not_a_wrong_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(OSError):
+        TASK.reward(DOUBLE, answer(RIGHT))
 
 
 def test_limits_that_cannot_be_set_are_an_error_and_not_a_wrong_answer(tmp_path):

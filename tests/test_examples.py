@@ -34,6 +34,17 @@ def test_the_sorting_network_gives_a_row_the_same_logits_in_any_batch_and_withou
             torch.testing.assert_close(logits(prompts), alone)
 
 
+def test_the_sorting_network_trains_on_prompts_of_mixed_lengths_that_fit_its_context():
+    recipe = spg.Recipe(gen_length=8, block_length=4, warm_steps=2, rounds=1, prompts=2)
+    trainer = spg.Trainer(sorting.Sorting(), sorting.Transformer(), sorting.Digits(), recipe)
+    problems = [{"digits": "3"}, {"digits": "52041"}]
+    spg.warm_start(trainer, problems, sorting.teacher)
+    assert trainer.learn(problems)[0]["skipped_updates"] == 0
+
+    score, _ = trainer.evaluate([*problems, {"digits": "0" * 8}, {"digits": "0" * 9}], "test")
+    assert score["too_long"] == 1
+
+
 def test_sorting_runs(capsys):
     sorting.main(seed=0, warm_steps=2, rounds=1)
     assert len(re.findall(r"\d%", capsys.readouterr().out)) == 2

@@ -65,6 +65,15 @@ def test_prompts_are_padded_on_the_left_and_completions_filled_up_with_masks():
 # ---- The sampler ----
 
 
+def test_a_draw_has_a_temperature_and_its_confidence_has_none():
+    """At temperature 1/2, chances of 0.25 and 0.75 are squared, and so become 0.1 and 0.9."""
+    logits = torch.tensor([0.25, 0.75, 0, 0]).log().expand(1, 2, 4)
+    uniforms = torch.tensor([[0.09, 0.11]])
+    tokens, confidence = spg.draw(logits, 0.5, uniforms, MASK)
+    assert tokens.tolist() == [[0, 1]]
+    assert confidence[0].exp().tolist() == approx([0.25, 0.75])
+
+
 def test_the_sampler_stops_after_the_block_that_holds_an_eos():
     model = Toy(4, may_end=True)
     model.teach([MASK, MASK, MASK, MASK], position=1, chances=[0, 0, 1])
