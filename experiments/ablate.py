@@ -14,6 +14,7 @@ import math
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
@@ -166,12 +167,15 @@ class Runner:
     def tune(self, variants: list[str]) -> dict[str, float]:
         """Each variant's best rate. The search ends when it has beaten both of its neighbours."""
         self.finish("warm start for tuning", [start_of(TUNING_SEED)])
+
         wanted = [Job(variant, TUNING_SEED, lr) for variant in variants for lr in FIRST_RATES]
         tried: list[Job] = []
         best = {}
         while wanted:
             self.finish("learning rates", wanted)
             tried += wanted
+
+            # Next come the rates on either side of each variant's best so far.
             wanted = []
             for variant in variants:
                 rates = sorted(job.lr for job in tried if job.variant == variant)
@@ -213,6 +217,14 @@ class Result:
     def scores(self) -> list[float]:
         return [log.summary["after"]["accuracy"] for log in self.logs]
 
+    def marked_scores(self) -> str:
+        """A run that collapses keeps its start, whose score must not pass for what it learnt."""
+        cells = []
+        for score, log in zip(self.scores(), self.logs):
+            mark = "*" if log.summary["best_round"] == 0 else ""
+            cells.append(percent(score) + mark)
+        return ", ".join(cells)
+
 
 Study = dict[str, Result]  # by variant
 
@@ -229,7 +241,8 @@ def mean_with_interval(shares: list[float]) -> str:
 
 def print_study(name: str, study: Study) -> None:
     print(f"\n{name}: puzzles solved, in %, by seed. Each ± is a 95% interval over the seeds.")
-    print("The test is of the best weights, even the start's. A collapse shows on validation.")
+    print("The test is of a run's best weights. With a *, no round beat the start, so it is the")
+    print("start's score. A collapse shows in the last and the lowest validation.")
     of_tests = ["Test", "Mean", "Minus SPG's"]
     print_header("Variant", "Rate", *of_tests, "Last validation", "Lowest validation")
 
@@ -242,7 +255,7 @@ def print_study(name: str, study: Study) -> None:
 
         last = [log.validations()[-1] for log in result.logs]
         lowest = [min(log.validations()) for log in result.logs]
-        tests = [percent(*scores), mean_with_interval(scores), versus]
+        tests = [result.marked_scores(), mean_with_interval(scores), versus]
         print_row(variant, f"{result.lr:g}", *tests, percent(*last), percent(*lowest))
 
 
@@ -335,6 +348,11 @@ def claim(out: Path, sizes: dict[str, int]) -> None:
         raise ValueError(f"--out {out} holds other files or other settings: choose another folder")
 
 
+def start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    tqdm.set_lock(threading.RLock())  # Its own lock would leak when the parent ends the workers.
+
+
 def ablate(runner: Runner, names: list[str], most_seeds: int) -> None:
     studies = {}
     for name in names:
@@ -367,13 +385,12 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--workers must be at least 1")
     sizes = {name: getattr(given, name) for name in ("warm_steps", "rounds", "eval_limit")}
 
-    # Ctrl-C is ours to handle, and not the workers'.
-    ignore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
     try:
         flags.check(spg.Settings(**sizes))
         claim(given.out, sizes)
-        with get_context("spawn").Pool(given.workers, ignore_ctrl_c) as pool:
-            ablate(Runner(given.out, sizes, pool.imap_unordered), given.studies, given.seeds)
+        with get_context("spawn").Pool(given.workers, start_worker) as pool:
+            runner = Runner(given.out, sizes, pool.imap_unordered)
+            ablate(runner, given.studies, given.seeds)
     except (ValueError, OSError) as error:
         parser.error(str(error))
     except KeyboardInterrupt:

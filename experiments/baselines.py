@@ -144,13 +144,10 @@ def reference_weights(model: Model, update: Update) -> Weights:
         return weights
     path = Path(folder, REFERENCE)
 
-    # In round 1 the model still has them. An earlier try at this round may have left its copy.
+    # In round 1 the model still has them.
     if update.round == 1:
         if spg.RANK == 0:
-            contents = safetensors.torch.save(weights)
-            if path.exists() and path.read_bytes() != contents:
-                raise ValueError(f"--out {folder} holds another {REFERENCE}: choose another folder")
-            checkpoint.write(path, [contents])
+            checkpoint.write(path, checkpoint.in_pieces(weights))
         return weights
 
     # Copying into the snapshot puts each tensor on its device.
@@ -310,7 +307,7 @@ def check_new_run(s: Settings, argv: list[str] | None) -> None:
     if s.method == "random-masks" and s.block_length == s.gen_length:
         raise ValueError("--method random-masks is SPG itself in one block: lower --block-length")
 
-    # Beside a checkpoint, the file may be that run's own. Round 1 will tell.
+    # Beside a checkpoint the file is that run's own, and spg.py decides if the folder is free.
     if s.method in ("d1", "unigrpo") and s.out:
         has_run = Path(s.out, checkpoint.CHECKPOINT).exists()
         if os.path.lexists(Path(s.out, REFERENCE)) and not has_run:

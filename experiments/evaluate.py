@@ -3,9 +3,9 @@
     python -m experiments.evaluate --task sudoku --adapter runs/sudoku/adapter
     python -m experiments.evaluate --task gsm8k --lengths 256 --decoders 32 32-random
 
-The model is loaded once. Every test takes half as many steps as it has tokens. The test set is the
-paper's, unless --eval-data or the run in --from-run names another. Problems that the weights are
-known to have trained on are left out.
+The model is loaded once. Every test takes half as many steps as it has tokens. The test set is
+chosen as in spg.py, and problems that the weights are known to have trained on are left out. The
+paper's figures are shown only beside a score on its whole test set.
 """
 
 import argparse
@@ -93,12 +93,11 @@ def check_tests(tests: list[Test], s: spg.Settings) -> None:
 
 def why_not_comparable(task: Task, run: Run) -> str | None:
     """Why the paper's figures may not stand beside this run's scores. None if they may."""
-    if not run.data.is_papers_test:
-        return "this is not its whole test set"
-
     # These two tasks generate their training problems, which may happen to be the paper's.
     if task.name in ("sudoku", "countdown") and not run.state.seen_all:
         return "these weights have no record of their problems, and may have trained on its test"
+    if not run.data.is_papers_test:
+        return "this is not the whole of its test set, which is --eval-data paper"
     return None
 
 
@@ -139,7 +138,7 @@ def evaluate(task: Task, s: spg.Settings, tests: list[Test], device: str) -> lis
         raise ValueError(f"--lengths must be below the model's context of {model.context} tokens")
 
     say(f"{s.model}, with {s.from_run or s.adapter or 'no adapter'}")
-    say(f"{task.name}: {len(data.test)} problems, and {left_out} left out")
+    say(f"{task.name}: {len(data.test)} test problems")
     for note in data.notes:
         say(excerpt(note))
     reason = why_not_comparable(task, run)
@@ -190,7 +189,6 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
     except ValueError as error:
         parser.error(str(error))
     s.model = s.model or spg.LLADA
-    s.eval_data = s.eval_data or "paper"
 
     with spg.one_line_failures(s), launch.launched(s, task, has_own_model=False) as device:
         return evaluate(task, s, tests, device)

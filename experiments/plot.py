@@ -86,8 +86,9 @@ def print_runs(logs: dict[str, Log]) -> None:
             tests = [*scores, interval, after["n"], best_round]
 
         validations = log.validations()
-        lowest = min(validations, default=None)
-        print_row(label, len(log.metrics), *tests, percent(lowest), percent(*validations[-1:]))
+        lowest = percent(min(validations)) if validations else ""
+        last = percent(validations[-1]) if validations else ""
+        print_row(label, len(log.metrics), *tests, lowest, last)
     print()
 
 
@@ -128,7 +129,8 @@ def smoothed(curve: Curve) -> Curve:
 def draw_runs(logs: dict[str, Log], panels: list[str]) -> Any:
     """A figure of these panels, three to a row, with a curve for each run."""
     columns = min(len(panels), 3)
-    figure, axes = new_figure(math.ceil(len(panels) / columns), columns)
+    rows = math.ceil(len(panels) / columns)
+    figure, axes = new_figure(rows, columns)
 
     for axis, name in zip(axes, panels):
         axis.set_title(PANELS[name], fontsize=11)
@@ -151,7 +153,10 @@ def draw_runs(logs: dict[str, Log], panels: list[str]) -> Any:
 def cells_at(problem: Problem, steps: list[show.Pieces], number: int) -> list[str]:
     """The 16 cells after a step, as the screen shows them: # is a mask, and * marks a wrong one."""
     step = steps[min(number, len(steps) - 1)]  # An answer that has ended stays as it is.
-    text = "".join(show.grid_lines(problem, show.Panel("", step, finished=steps[-1])))
+    panel = show.Panel("", step, finished=steps[-1])
+    text = "".join(show.grid_lines(problem, panel))
+
+    # Each cell takes two characters.
     if len(text) != 2 * 16:
         raise ValueError(f"--animate: an answer to the first test puzzle has {text}, and not 16")
     return [text[start : start + 2].strip() for start in range(0, len(text), 2)]
@@ -166,7 +171,8 @@ def draw_grid(axis: Any, title: str, cells: list[str], colour: str) -> None:
         row, column = divmod(place, 4)
         fill = {"#": "#b8bec6", "*": "#f6a9a2"}.get(cell[-1], colour)
         axis.bar(column, 1, 1, bottom=row, align="edge", color=fill, edgecolor="#888888")
-        axis.text(column + 0.5, row + 0.54, cell.strip("#*0"), ha="center", va="center", size=20)
+        digit = cell.strip("#*0")  # A puzzle's blanks are 0.
+        axis.text(column + 0.5, row + 0.54, digit, ha="center", va="center", size=20)
 
     box_edges = [0, 2, 4]
     axis.hlines(box_edges, 0, 4, color="black", linewidth=2)
@@ -189,8 +195,10 @@ def animate(folder: Path, log: Log, out: Path) -> None:
 
     def draw_frame(number: int) -> None:
         for axis, when in zip(others, steps):
-            title = f"{when.capitalize()} SPG\n(solves {log.summary[when]['accuracy']:.0%} of them)"
-            draw_grid(axis, title, cells_at(problem, steps[when], number), colour="#dff3e3")
+            solved = log.summary[when]["accuracy"]
+            title = f"{when.capitalize()} SPG\n(solves {solved:.0%} of them)"
+            cells = cells_at(problem, steps[when], number)
+            draw_grid(axis, title, cells, colour="#dff3e3")
 
     from matplotlib.animation import PillowWriter
 
@@ -229,7 +237,8 @@ def main(argv: list[str] | None = None) -> None:
         if flags.animate:
             animate(first, logs[str(first)], out)
         else:
-            draw_runs(logs, flags.panels or list(PANELS)).savefig(out)
+            figure = draw_runs(logs, flags.panels or list(PANELS))
+            figure.savefig(out, format=out.suffix[1:] or "png")  # or else it would add a suffix
     except (ValueError, OSError) as error:
         parser.error(str(error))
     print(f"Wrote {out}")

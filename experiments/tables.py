@@ -12,9 +12,9 @@ def as_text(cell: object) -> str:
     return str(cell)
 
 
-def percent(*shares: float | None, between: str = ", ") -> str:
-    """Shares from 0 to 1, as a cell. None stands for one that was not measured."""
-    return between.join(f"{100 * share:.1f}" for share in shares if share is not None)
+def percent(*shares: float, between: str = ", ") -> str:
+    """Shares from 0 to 1, as a cell."""
+    return between.join(f"{100 * share:.1f}" for share in shares)
 
 
 def print_row(*cells: object) -> None:
