@@ -1,7 +1,7 @@
 """Sandwiched Policy Gradient (SPG): reinforcement learning for masked diffusion language models.
 
 Such a model predicts the tokens behind masks. It writes by starting from all masks and revealing
-a few tokens at each step.
+a few tokens at each step, which is called denoising.
 
 A policy gradient needs log pi(x), the log-probability that the model writes the completion x. Here
 pi(x) is a sum over every order in which x could be revealed, which is out of reach. But by masking
@@ -10,12 +10,13 @@ evidence lower bound (ELBO) and the evidence upper bound (EUBO).
 
     ELBO(x)  <=  log pi(x)  <=  EUBO(x) + a constant
 
-We never compute that constant, so the EUBO's own value may lie below log pi. What survives is its
-gradient, which is that of a true ceiling. And training uses nothing but gradients.
+That constant does not depend on the weights, and we never compute it. So the EUBO's own value may
+lie below log pi. What survives is its gradient, which is that of a true ceiling, and training uses
+nothing but gradients. (That is the theory. Parts 4 and 5 say where our estimates cut corners.)
 
 Raising a floor lifts what stands on it, so good completions get their ELBO raised. But lowering a
-floor need not lower anything: the model can just open the gap. So bad completions get their
-ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sandwich.
+floor need not lower anything: the ELBO can fall while log pi stays put. So bad completions get
+their ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sandwich.
 
     1. The idea        you have just read it
     2. The recipe      the method's settings, with the paper's values
@@ -25,7 +26,7 @@ ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sa
     6. The sampler     how the model writes
     7. Algorithm 1     sample, reward, update
     8. The model       LLaDA-8B with a LoRA adapter, and a tiny one that learns Sudoku on a CPU
-    9. The command     `python spg.py --task sudoku`, with tests, logs and checkpoints
+    9. The command     `python spg.py --task sudoku`, with scores, logs and checkpoints
 
 Only part 9 needs our other files. Copy this one alone, bring a reward, and `Trainer` trains on it.
 
@@ -63,12 +64,16 @@ from tqdm import tqdm
 
 # ---- 2. The recipe ----
 # Training goes in rounds. A round samples a *group* of completions for each of some prompts, and
-# rewards them. These are its *rollouts*. It then makes a few *updates*, or optimiser steps.
+# rewards them. These are its *rollouts*. It then makes a few *updates*, or optimiser steps. A
+# *test* scores the model on problems that it has not trained on.
+#
+# Skim the settings for now. Each is explained in the part that uses it.
 
 
-def flag(group: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
-    """A setting with this default. The command makes a flag of it, and enforces its range."""
-    return field(default=default, metadata={"group": group, "help": help, "range": (least, most)})
+def flag(section: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
+    """A field with this default. The rest is for the command, which makes a flag of each field."""
+    metadata = {"section": section, "help": help, "range": (least, most)}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass
@@ -82,24 +87,25 @@ class Recipe:
     updates: int = flag("method", 4, "mu: optimiser steps per round", least=1, most=1000)
     seed: int = flag("method", 0, "fixes the initial weights, prompts, rollouts and masks")
 
-    # The loss. With beta = 1, the EUBO heeds each masked copy as far as the model gets a token
-    # right in it. A larger beta heeds mostly the best copy: the ceiling is surer, but noisier.
-    # With omega = 1 bad completions get the EUBO alone, and with 0 the ELBO alone.
+    # The loss (parts 3 to 5). Both bounds are estimated from m copies of a completion, each with
+    # other tokens masked. The larger beta is, the more the EUBO goes by the one copy that the model
+    # restores best: that makes a safer ceiling, but a noisier estimate. With omega = 1 bad
+    # completions get the EUBO alone, and with 0 the ELBO alone.
     copies: int = flag("method", 2, "m: masked copies of each completion", least=1, most=1000)
     beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6, most=10_000)
     omega: float = flag("method", 0.5, "the EUBO's share of a bad completion's bound", most=1)
-    light_masking: float = flag("method", 0.15, "chance of a mask in earlier text", most=1)
+    light_masking: float = flag("method", 0.15, "chance of a stray mask in the context", most=1)
 
-    # The optimiser.
+    # The optimiser (part 7).
     lr: float = flag("method", 3e-6, "the learning rate", most=100)
     lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
-    warm_steps: int = flag("model", 0, "steps of imitation before RL, for a new model", most=1e7)
+    warm_steps: int = flag("model", 0, "steps that `warm_start` imitates a teacher for", most=1e7)
 
-    # The sampler, which writes a completion block by block, and each block in a few steps.
+    # The sampler (part 6). It writes block by block, and shares its steps out among the blocks.
     gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1, most=32_768)
     block_length: int = flag("sampler", 32, "B: tokens per block", least=1, most=32_768)
-    denoise_steps: int = flag("sampler", 0, "forward passes per completion; 0 means L / 2")
+    denoise_steps: int = flag("sampler", 0, "steps per completion; 0 means L / 2")
     eval_steps: int = flag("sampler", 0, "the same in tests; 0 means as many as in rollouts")
     temperature: float = flag("sampler", 0.9, "for rollouts; tests use 0", most=1000)
     random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
@@ -110,7 +116,7 @@ class Recipe:
     rollout_tokens: int = flag("memory", 16384, "the most in one forward pass of the sampler")
 
     def steps(self, is_test: bool) -> int:
-        """How many forward passes write one completion."""
+        """The sampler's steps for one completion, with each 0 above replaced by what it means."""
         in_rollouts = self.denoise_steps or self.gen_length // 2
         in_tests = self.eval_steps or in_rollouts
         return in_tests if is_test else in_rollouts
@@ -153,8 +159,8 @@ def block_masks(
     """Mask as the sampler does (Sec. 3.3). This is SPG's masker.
 
     The model writes from left to right in blocks of `block_length` tokens, and finishes each before
-    it starts the next. So it never restores a token from a later block, as random masks would have
-    it do. Instead, each copy imitates one moment of the sampler's work (# is a mask):
+    it starts the next. So it never gets to see the text of a later block, though random masks would
+    show it some. Instead, each copy imitates one moment of the sampler's work (# is a mask):
 
         earlier blocks      the chosen block    later blocks
         a b c d  e # g h    # j # #             # # # #  # # #
@@ -163,7 +169,7 @@ def block_masks(
     The imitation is loose. The holes fall at random, and earlier blocks get a few, as a
     regulariser. The bounds will score the later blocks too, since one forward pass predicts all.
 
-    LLaDA writes eight blocks. The tiny Sudoku run writes one, and then this is `random_masks`.
+    LLaDA writes eight blocks. With just one block, as in the tiny run, this is `random_masks`.
 
     Departure: we choose each block equally often. The authors' code favours the early ones.
     """
@@ -190,7 +196,8 @@ def block_masks(
 #     w     is n / (the number masked), which scales the masked tokens up to stand for all n
 #
 # E is the mean over masks, and we estimate it by the mean over the m copies. The bounds are proved
-# for random masks. Block masks give up that proof, to follow the sampler that we really use.
+# for random masks, and for a model that reveals its tokens in a random order. Block masks give up
+# that proof, to follow the sampler that we really use.
 #
 # The paper defines the bounds, but not how to estimate them, so there we follow the authors' code.
 # Our estimates are per token: an average over i, where the equations have a sum.
@@ -227,10 +234,19 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
         EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ]
 
-    The ELBO is a mean of logs, which the worst contexts drag down. This is the log of a mean, which
-    the best contexts hold up, and the more so the larger we set the exponent beta. In its gradient
-    a copy counts in proportion to w p^beta, where in the ELBO's all count alike. So we push hardest
-    in the contexts where the model is likeliest to write the token.
+    That it is a ceiling is not obvious. pi is a mean, over orders, of a product of probabilities,
+    and Hoelder's inequality bounds a mean of products by a product of means of powers.
+
+    What it does is easier to see. The ELBO is a mean of logs, which the worst copy drags down. This
+    is the log of a mean, which the best copy holds up. Say that two copies mask a token, and the
+    model gives it p = 0.9 in one and 0.1 in the other. Leaving w aside:
+
+                          the token's term                        the gradient's split
+        ELBO              (log 0.9 + log 0.1) / 2      = -1.20    50 : 50
+        EUBO, beta = 1    log((0.9 + 0.1) / 2)         = -0.69    90 : 10
+        EUBO, beta = 2    log((0.81 + 0.01) / 2) / 2   = -0.45    99 : 1
+
+    So we push a bad token down hardest where the model is likeliest to write it.
 
     If only one copy masks a token, its term is log p plus a constant, much as in the ELBO. So the
     two bounds differ more with more copies.
@@ -256,11 +272,12 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
 
 # ---- 5. The loss ----
-# The bounds need logp. To get it we hide tokens, and ask the model what they were.
+# The bounds need logp. To get it we hide tokens, and ask the model what they were. That is
+# `masked_logp`, with a few records and helpers before it. The sandwich itself follows.
 
 
 class Model(Protocol):
-    """A masked diffusion model. It is a torch module, and this is all that we ask of it.
+    """A masked diffusion model. It is a torch module, and this is all that the method needs.
 
     Unlike a GPT's, its attention looks both ways, and its logits at i are for the token at i.
     """
@@ -275,6 +292,7 @@ class Model(Protocol):
         ids and is_real are (rows, T). A row is a prompt and its completion, padded on the left,
         and is_real is False on that padding. V is large, so we never ask for all of the
         (rows, T, V) logits: at = (row numbers, column numbers) asks for just logits[at].
+        So at = ([0, 0, 1], [5, 7, 5]) gives (3, V), for two places in row 0 and one in row 1.
         """
 
     def parameters(self) -> Iterator[nn.Parameter]: ...
@@ -422,8 +440,8 @@ def sandwich(
 ) -> Tensor:
     """Eq. 4, with a bound in place of log pi. Each tensor has one entry per completion, (N,).
 
-    Take the lower bound where A >= 0, and the upper where A < 0. If both hold, A * bound is at most
-    A * log pi for either sign of A. So the result is a floor under Eq. 4, safe to raise (Eq. 5).
+    Take the lower bound where A >= 0, and the upper where A < 0. With true bounds, A * bound is
+    at most A * log pi for either sign of A. So this is a floor under Eq. 4, safe to raise (Eq. 5).
     """
     # That is the case omega = 1. But few copies give the EUBO a noisy gradient, and mixing in some
     # ELBO can steady it (Eq. 8, Proposition 1), at the price of a less sure ceiling.
@@ -437,7 +455,7 @@ def sandwich(
 def sandwich_loss(
     logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
 ) -> Tensor:
-    """The whole method in four lines, for a batch that fits in memory at once."""
+    """The whole method in four lines, to read or to borrow. Training calls `spg_loss`, below."""
     lower = elbo(logp, is_masked, is_valid)
     upper = eubo(logp, is_masked, is_valid, beta)
     lengths = is_valid.sum(dim=-1)
@@ -451,7 +469,10 @@ LossValue = tuple[Tensor, dict[str, Tensor]]
 def spg_loss(
     model: Model, batch: list[Completion], update: Update, masker: Masker = block_masks
 ) -> LossValue:
-    """The same for one part of a batch. There is no critic, importance ratio or KL term."""
+    """The same, but with the masking, and for one part of a batch that is too large for memory.
+
+    There is no critic, importance ratio or KL term.
+    """
     s = update.settings
 
     # A completion with A = 0 gives no gradient, so we spare it the forward pass.
@@ -547,7 +568,8 @@ def write_block(
         logits = predict(ids, is_real, (rows, block.start + unfilled))  # (N, k, V)
 
         # Draw a guess for each place.
-        for_token, for_order = uniforms[rows, step, unfilled].unbind(dim=-1)  # (N, k) each
+        pairs = uniforms[rows, step, unfilled]  # (N, k, 2)
+        for_token, for_order = pairs.unbind(dim=-1)
         guesses, confidence = draw(logits, temperature, for_token, model.mask_id)
 
         # Sort each row's guesses, surest first. Random order is there for comparison.
@@ -628,8 +650,8 @@ def generate(
 
 
 # ---- 7. Algorithm 1 ----
-# The algorithm is `Trainer`. Before it come the few things that it leans on: a task, the way from
-# text to tokens and back, batches that fit in memory, several GPUs, and the optimiser.
+# The algorithm is `Trainer`, and you may read that first. Before it come the things that it leans
+# on: a task, text to tokens and back, batches that fit in memory, several GPUs, the log, and AdamW.
 
 
 class TaskLike(Protocol):
@@ -728,7 +750,8 @@ def round_metrics(batch: list[Completion], figures: Figures, g: int) -> dict[str
     """Sum up a round for the log."""
     rewards = [completion.reward for completion in batch]
     metrics: dict[str, Any] = {"reward": fmean(rewards)}
-    for name in ["grad_norm", "elbo", "eubo", *dict(figures)]:
+    reported = [name for name, _ in figures]  # A loss of your own may report others than ours.
+    for name in dict.fromkeys(["grad_norm", "elbo", "eubo", *reported]):
         metrics[name] = mean_figure(figures, name)
     metrics["completion_length"] = fmean(len(completion.tokens) for completion in batch)
     metrics["correct"] = fmean(completion.is_correct for completion in batch)
@@ -894,7 +917,7 @@ class Trainer:
         began = time.perf_counter()
         batch = self.roll_out(problems, round)
 
-        # The paper's rate is constant. The tiny model's falls.
+        # The paper's rate is constant. The command gives the tiny model's a half-life.
         halvings = (round - 1) / s.lr_half_life if s.lr_half_life else 0
         lr = s.lr * 0.5**halvings
 
@@ -966,7 +989,9 @@ def warm_start(
     """
     s = trainer.settings
     L = s.gen_length
-    plain = Recipe(gen_length=L, copies=1, light_masking=0, max_grad_norm=1, seed=s.seed)
+
+    # A second trainer works on the same model, with an optimiser of its own.
+    plain = replace(s, copies=1, light_masking=0, max_grad_norm=1)
     student = replace(trainer, settings=plain, loss=partial(spg_loss, masker=random_masks))
 
     rng = Random(f"warm start {s.seed}")
@@ -1159,7 +1184,7 @@ class Network(nn.Module):
             at = (rows, columns - cache.block.start)
 
         x = self.wte(ids)
-        if self.wpe is not None:
+        if self.wpe is not None:  # As in Python, position -1 is the table's last row.
             x = x + self.wpe(positions % self.context)
         cos, sin = rotary_angles(positions, self.head_width, self.theta)
 
@@ -1286,6 +1311,7 @@ def load_llada(
 
 
 # -- LoRA: the base stays frozen, and a small adapter learns in its place --
+# Just here, A, B and rank mean what they do in LoRA: two thin matrices, and how thin they are.
 
 TARGETS = ("q_proj", "k_proj", "v_proj", "up_proj")  # the matrices that the authors' code adapts
 
@@ -1362,7 +1388,7 @@ def tiny_model() -> Network:
     # what it means.
     model = Network(TINY_CONFIG, learn_positions=True)
 
-    # Whatever writes to the residual stream starts small. A quiet stream learns much faster.
+    # Whatever writes to the residual stream starts small. The model then learns much faster.
     writers: list[Any] = [model.wte, model.wpe]
     for layer in model.blocks:
         writers += [layer.attn_out, layer.ff_out]
@@ -1372,8 +1398,22 @@ def tiny_model() -> Network:
 
 
 # ---- 9. The command ----
-# A real run also needs flags, data files, tests and checkpoints. tasks.py has the paper's four
-# tasks, and spg_support/ does the bookkeeping. Each function here imports what it needs of them.
+# A real run also needs flags, data files, tests and checkpoints. `run_spg` is one such run, from
+# start to end. The short functions after it are only ways in:
+#
+#     main     for `python spg.py`, which trains on one of the paper's four tasks in tasks.py
+#     train    the same command, for a script that brings its own task, model or loss
+#     fit      for a notebook, with keywords in place of flags
+#     load     trains nothing, but gives back the model of a stored run
+#
+# The bookkeeping is in spg_support/. Each function imports what it needs from there, so that the
+# rest of this file works alone. You need not open it:
+#
+#     flags    chooses each setting: as given, else a stored run's, else the task's, else the
+#              paper's. A task has a second set of defaults for the tiny model
+#     launch   picks the device, connects the ranks, and locks the run's folder
+#     Run      that folder: its logs, its checkpoint, and the best weights so far
+#     show     prints what is going on
 
 
 @dataclass
@@ -1383,7 +1423,7 @@ class Settings(Recipe):
     # The model.
     model: str = flag("model", "", "Hub id or folder; LLaDA-8B-Instruct with a GPU, else tiny")
     tiny: bool = flag("model", False, "train a tiny model from scratch, on the CPU")
-    muon: bool = flag("method", False, "use the Muon optimiser, which the tiny model needs")
+    muon: bool = flag("method", False, "use Muon, an optimiser for matrices, in place of AdamW")
     lora_rank: int = flag("model", 128, "rank of a new adapter", least=1, most=4096)
     lora_alpha: int = flag("model", 64, "a new adapter is scaled by alpha / rank", least=1)
     keep_template: bool = flag("model", False, "use the chat template of a tuned base model")
@@ -1434,6 +1474,16 @@ def make_model(s: Settings, lora: dict[str, Any] | None, device: Any) -> tuple[N
     return model, tokenizer
 
 
+def custom_parts(task: Any, loss: Loss, advantage: Advantage) -> list[str]:
+    """Name the functions that are not ours. No checkpoint holds code, so --resume demands them."""
+    names = task.own_parts()  # such as "reward"
+    if loss is not spg_loss:
+        names.append("loss")
+    if advantage is not group_advantages:
+        names.append("advantage")
+    return names
+
+
 def run_spg(
     task: Any,
     model: Model | None,
@@ -1448,42 +1498,38 @@ def run_spg(
     from spg_support.muon import Muon
     from spg_support.run import Run
 
-    # A checkpoint cannot hold a program's code. It notes what was brought, for --resume to demand.
-    own_code = task.own_parts()
-    if loss is not spg_loss:
-        own_code.append("loss")
-    if advantage is not group_advantages:
-        own_code.append("advantage")
-
+    custom = custom_parts(task, loss, advantage)
     has_own_model = model is not None
     if s.tiny:
         task = task.for_tiny()  # with prompts and problems that it can manage
     elif not has_own_model:
         s.model = s.model or LLADA
 
-    # This checks the settings, connects the ranks, and locks the run's folder.
     with launch.launched(s, task, has_own_model) as device:
-        # 1. Load the data. It comes first, so that a fault in a file does not wait for LLaDA.
-        run = Run(s, task.name, own_code, has_own_model)  # its folder, and any checkpoint
-        is_untaught = s.tiny and not has_own_model and not run.origin
-        needs_warm_start = is_untaught and task.can_teach() and s.warm_steps > 0
-        data = run.load_data(task, needs_warm_start)
-        task = task.with_preamble(data.preamble)  # Sudoku's rules and worked examples
+        # 1. Open the run's folder. With --resume, --from-run or --adapter we have stored weights.
+        run = Run(s, task.name, custom, has_own_model)
+        has_stored_weights = run.origin is not None
+        starts_from_noise = s.tiny and not has_own_model and not has_stored_weights
+        needs_warm_start = starts_from_noise and task.can_teach() and s.warm_steps > 0
 
-        # 2. Make the model.
+        # 2. Load the data. It comes early, so that a fault in a file does not wait for LLaDA.
+        data = run.load_data(task, needs_warm_start)
+        task = task.with_preamble(data.preamble)  # Sudoku's prompts begin with worked examples.
+
+        # 3. Make the model, and give it the stored weights or a warm start.
         with launch.seeded(s.seed):
             if model is None:
                 model, tokenizer = make_model(s, run.lora, device)
-        trainer = Trainer(task, model, tokenizer, s, loss, advantage, Muon if s.muon else adamw)
-
-        # 3. Find its weights: those of --resume, --from-run or --adapter, or a warm start's.
-        if run.origin:
+        make_optimizer = Muon if s.muon else adamw
+        trainer = Trainer(task, model, tokenizer, s, loss, advantage, make_optimizer)
+        if has_stored_weights:
             run.restore(trainer)
         problems = run.begin(trainer)  # the training problems that are not too long
         show.plan(s, steps_per_block)
         if needs_warm_start:
             warm_start(trainer, problems, task.teacher(problems))
 
+        # Three flags end the run here, with no training.
         if s.ask:
             return show.answer(trainer)
         if s.check:
@@ -1491,7 +1537,7 @@ def run_spg(
         if s.eval_only:
             return run.test_after(trainer)
 
-        # 4. Test them. They are also the best weights, until a round does better on validation.
+        # 4. Test the starting weights. They count as the best, until a round validates better.
         run.test_before(trainer)
 
         # 5. Run the rounds.
@@ -1499,7 +1545,7 @@ def run_spg(
         for metrics in trainer.rounds(problems, run.rounds_done):
             round = metrics["round"]
             is_last = round == s.rounds
-            first_group.show_once(round)
+            first_group.show_once(round)  # one real group with its masked copies, on the screen
 
             if is_last or (s.eval_every and round % s.eval_every == 0):
                 metrics |= run.validate(trainer, round)

@@ -36,7 +36,7 @@ TINY_DEFAULTS: dict[str, Any] = {
 }
 GPU_DEFAULTS = {"batch_tokens": 0, "rollout_tokens": 0}  # so that the free memory decides
 
-CHANGEABLE_GROUPS = ("run", "memory")  # The other groups decide what a run learns.
+CHANGEABLE_SECTIONS = ("run", "memory")  # The others decide what a run learns.
 NOT_STORED = ("out", "resume", "eval_only", "check", "ask")  # They belong to one command alone.
 STARTING_POINTS = ("adapter", "from_run", "last", "first")
 DATA_FILES = ("train_data", "eval_data")
@@ -56,7 +56,7 @@ def to_store(s: Any, is_changeable: bool) -> dict[str, Any]:
         value = getattr(s, setting.name)
         if setting.name in ("model", *DATA_FILES) and value != "paper" and os.path.exists(value):
             value = os.path.abspath(value)  # so that it is found from any working folder
-        is_wanted = is_changeable == (setting.metadata["group"] in CHANGEABLE_GROUPS)
+        is_wanted = is_changeable == (setting.metadata["section"] in CHANGEABLE_SECTIONS)
         if is_wanted and setting.name not in NOT_STORED:
             stored[as_flag(setting.name)] = value
     return stored
@@ -82,7 +82,7 @@ def stored_settings(state: State, kind: type, task: Any) -> dict[str, Any]:
     stored = {}
     for setting in fields(kind):
         value = setting.default
-        if setting.metadata["group"] in CHANGEABLE_GROUPS:
+        if setting.metadata["section"] in CHANGEABLE_SECTIONS:
             value = older.get(setting.name, value)
         if setting.name not in NOT_STORED:
             stored[setting.name] = by_flag.get(as_flag(setting.name), value)
@@ -108,7 +108,7 @@ def inherited(tasks: dict[str, Any], kind: type, given: dict[str, Any]) -> dict[
     names = set(stored)
     if not is_resuming:
         if not given.get("first"):  # An experiment differs from its run only in what it changes.
-            names = {f.name for f in fields(kind) if f.metadata["group"] in ("model", "sampler")}
+            names = {f.name for f in fields(kind) if f.metadata["section"] in ("model", "sampler")}
         names -= {*STARTING_POINTS, *DATA_FILES}
         if is_same_task and name in tasks:
             names |= {*DATA_FILES}
@@ -309,10 +309,10 @@ def parse(tasks: dict[str, Any], kind: type, argv: list[str] | None, has_model: 
     )
     parser.add_argument("--task", choices=tasks, help=f"[{next(iter(tasks))}]")
 
-    titles = dict.fromkeys(setting.metadata["group"] for setting in fields(kind))
+    titles = dict.fromkeys(setting.metadata["section"] for setting in fields(kind))
     groups = {title: parser.add_argument_group(title) for title in titles}
     for setting in fields(kind):
-        group = groups[setting.metadata["group"]]
+        group = groups[setting.metadata["section"]]
         flag = as_flag(setting.name)
         help = help_for(setting, tasks)
         if isinstance(setting.default, bool):

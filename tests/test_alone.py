@@ -1,0 +1,46 @@
+"""spg.py, copied to an empty folder, runs the program that docs/training.md shows."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+from helpers import ROOT
+from safetensors.torch import load_file
+
+import spg
+
+# The project may be installed, so its other modules are made to fail on import.
+ALONE = "import sys\nsys.modules['tasks'] = sys.modules['spg_support'] = None\n"
+
+
+def run_alone(program):
+    shutil.copy(ROOT / "spg.py", "spg.py")
+    env = os.environ | {"PYTHONPATH": "", "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-c", ALONE + program]
+    return subprocess.run(command, env=env, text=True, capture_output=True)
+
+
+def test_it_trains_an_adapter_on_a_reward_of_your_own(llada, here):
+    shutil.copytree(llada, spg.LLADA)  # A folder of that name stands in for the download.
+    page = (ROOT / "docs" / "training.md").read_text("utf-8")
+    (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+
+    done = run_alone(program)
+    assert done.returncode == 0, done.stderr
+
+    # Every B starts at zero, so each of these has been trained.
+    weights = load_file("lora.safetensors")
+    trained = [weight for name, weight in weights.items() if "lora_B" in name]
+    assert len(trained) == 8 and all(weight.any() for weight in trained)
+
+    model, _ = spg.load_llada(spg.LLADA)
+    spg.add_lora(model, rank=128, alpha=64)
+    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+
+
+def test_its_command_names_what_it_lacks(here):
+    done = run_alone("import spg\nspg.main()")
+    assert done.returncode == 1
+    assert re.fullmatch(r"error: .*spg_support.*\n", done.stderr)
