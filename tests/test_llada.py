@@ -163,12 +163,13 @@ def test_bf16_stays_close_at_far_positions_and_trains_in_float32(llada, device):
 
 
 def test_the_norm_computes_in_float32(device):
-    """LLaDA's does. Before torch 2.7, nn.RMSNorm rounded to bf16 at each step on the way."""
+    """LLaDA's does. Before torch 2.7, nn.RMSNorm rounded to bf16 on the way."""
     torch.manual_seed(0)
     norm = spg.Layer(4096, 1, 1, eps=1e-5).attn_norm.to(device, torch.bfloat16)
+    torch.nn.init.normal_(norm.weight)
     x = (30 * torch.randn(64, 4096)).to(device, torch.bfloat16)
     exact = x.double() / (x.double().square().mean(-1, keepdim=True) + 1e-5).sqrt()
-    assert (norm(x) != exact.bfloat16()).float().mean() < 0.001
+    assert (norm(x) != (exact * norm.weight).bfloat16()).float().mean() < 0.001
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
