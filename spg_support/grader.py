@@ -27,8 +27,8 @@ END = re.compile(r"<\|(?:endoftext|eot_id)\|>")  # LLaDA's EOS, and its end of t
 OPENING_TAG = re.compile(r"(?i)<answer>(?!\s*$)")  # At the very end, it means to close.
 DAMAGED_CLOSING_TAG = re.compile(r"(?i)</|<\W{0,3}answer|\[?[/\\]answer")
 BOX_OPENING = re.compile(r"(?:(?:\\\.?)?boxed|\\fbox)\s*\{")  # The backslash is often damaged.
-BOX_WITHOUT_BRACES = re.compile(r"\\boxed *(-?\d[^\s$\\]*)(?<![,.])")  # \boxed 18
-TOUCHES_BOX = re.compile(r"[-+*/^<>\d] ?□|□ ?[-+*/^<>!\d]")  # □ stands where the box was.
+BOX_WITHOUT_BRACES = re.compile(r"\\boxed *([-(\d](?: [-+*/] |\\[a-z]|[^\s$\\])*)(?<![,.])")
+TOUCHES_BOX = re.compile(r"[-+*/^<>\d] ?□|\.□|□ ?[-+*/^<>!\d]")  # □ stands where the box was.
 
 
 def before_end(text: str) -> str:
@@ -120,13 +120,14 @@ def is_filled(text: str) -> bool:
 
 # The known units, each with its other names. A name of two letters or more may also take an s.
 UNIT_NAMES = """
-    dollar=usd cent euro percent degree radian calorie joule volt watt kwh am pm square=sq cubic
+    dollar=usd cent euro yen percent degree radian calorie joule volt watt kwh am pm
     second=sec=s minute=min hour=hr=h day week month year cup pint quart gallon=gal acre
     millimeter=mm centimeter=centimetre=cm meter=metre=m kilometer=kilometre=km milligram=mg
     inch=inche foot=feet=ft yard=yd mile=mi gram=g kilogram=kg ounce=oz pound=lb ton
-    milliliter=millilitre=ml liter=litre=L
+    milliliter=millilitre=ml liter=litre=L square=sq cubic
 """
 UNITS = {name: names for names in UNIT_NAMES.split() for name in names.split("=")}
+CURRENCIES = {"$": "dollars", "€": "euros", "£": "pounds", "¥": "yen"}
 
 # Each symbol's usual spelling, and its others. The sign for a unit becomes a word.
 SPELLINGS = {
@@ -146,6 +147,7 @@ SPELLINGS = {
     "∪": r"\cup",
     " percent ": r"% \%",
     " degrees ": "°",
+    " cents ": "¢",
     " miles per hour ": "mph",
 }
 USUAL = {other: usual for usual, others in SPELLINGS.items() for other in others.split()}
@@ -156,7 +158,8 @@ LAYOUT = r"""(?x)
     | \\ (?: left | right | [Bb]igg?[lr]? | displaystyle | q?quad ) (?![a-z])
     | \\ [,;:!`\s()\[\]]                            # LaTeX's spaces, and the \( \) round a formula
     | [\s`] | ~ (?! ~.*~~ )                         # other spaces, but ~~18~~ is struck out
-    | </?[a-z]+> | </[a-z]*                         # a stray tag
+    | <(?! s> | del> | su[bp]> ) [a-z]+>            # a stray tag, unless it strikes out or raises
+    | </[a-z]*>?
 """
 THOUSANDS = r"""(?x)
     (?<![\d.]) (?<!\d,) [1-9]\d{0,2}                # up to three digits,
@@ -177,7 +180,7 @@ MARKUP: list[tuple] = [
     (r"(?<!\\)\$([^$]*)(?<!\\)\$", r" \1 "),  # $x$ -> x
     (r" +", " "),
     (r"\.\.\.", "…"),  # 0.3... is not 0.3
-    (r"^ |[ .>]+$", ""),  # a full stop, or what is left of a tag
+    (r"^[ #]+|[ .,>]+$", ""),  # a full stop, or what is left of a tag
     (r"\{([^{}]*)\\over(?![a-z])([^{}]*)\}", r"\\frac{\1}{\2}"),  # {3\over4} -> \frac{3}{4}
     (r"\\frac ?(\d)", r"\\frac{\1}"),  # \frac34 -> \frac{3}4
     (r"(\\frac\{[^{}]*\}) ?(\d)", r"\1{\2}"),  # \frac{3}4 -> \frac{3}{4}
@@ -185,7 +188,7 @@ MARKUP: list[tuple] = [
 
 # These read a meaning into the text, which Countdown must not do.
 MEANING: list[tuple] = [
-    (r"^(?=.*\$)", "dollars: "),  # -$7 -> dollars: -$7
+    (r"^(?=.*([$€£¥]))", lambda sign: f"{CURRENCIES[sign[1]]}: "),  # -$7 -> dollars: -$7
     (r"\\?[$€£¥] ?", ""),
     (r"(?<=\d) \(((?:[A-Za-z /.'])+(?:-[a-z]{3,})*\^?[23]?)\)$", r" \1"),  # 9 (kg) -> 9 kg
     (THOUSANDS, lambda number: re.sub("[, ]", "", number[0])),  # 1,250 -> 1250
@@ -219,6 +222,7 @@ def respell(text: str, rewrites: list[tuple] = MARKUP + MEANING) -> str:
 FILLER = """
     the final correct answer result value number total is are was be so thus therefore hence
     he she it they we there has have of in for an per each every about approximately exactly unit
+    will altogether
 """
 
 # Numbers, scales, operations, comparisons, denials and doubts. None of them may be ignored.
@@ -227,14 +231,15 @@ CHANGES_VALUE = re.compile(
       zero | one | two | three | four | five | six | seven | eight | nine | ten | eleven | twelve
     | [a-z]{3,5}teen(?:th)? | (?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ieth) | infinity
     | half | halve | third | quarter | (?:four|fif|six|seven|eigh|nin|ten|eleven|twelf)th
-    | pair | couple | score$ | dozen | gross | grand | (?:hundred|thousand|[a-z]{1,6}illion)(?:th)?
-    | lakh | crore | plus | minus | negative | times | twice | thrice
-    | (?:doubl|tripl|quadrupl|halv)ed? | (?:co)?sine | logarithm
+    | pair | couple | dozen | gross | grand | (?:hundred|thousand|[a-z]{1,6}illion)(?:th)?
+    | (?<=^[ ])score | lakh | crore | plus | minus | negative | times | twice | thrice
+    | (?:doubl|tripl|quadrupl|halv)ed? | (?:co)?sine | logarithm | mod(?:ulo)?
     | add(?:ed)? | subtract(?:ed)? | multipl(?:y|ied|e) | divided? | (?:in|de)creased | reduced
-    | squared | square$ | cubed | root | power | factorial | reciprocal | opposite
+    | squared | square$ | cubed | root | power | factorial | reciprocal | opposite | inverse
     | than | more | less | fewer | (?:great|high|low|larg|small|bigg)er | least | most | between
     | (?<!left[ ])over | under | above | below | beyond | within | up[ ]to | upward | exceed(?:ing)?
-    | max(?:imum)? | minimum | almost | nearly | (?: before | after | (?<!total[ ])of ) [ ]$
+    | max(?:imum)? | minimum | almost | nearly | unlike | unequal | different
+    | (?: before | after | square | cube | (?<!total[ ])of ) [ ]$         # just before the value
     | no | not | nor | neither | never | none | cannot | [a-z]{2,6}n['’]t | except | without | but
     | wrong | incorrect | false | instead | maybe | perhaps | possibly | might | if | unless | or
     ) s? (?![a-z])""",
@@ -403,6 +408,7 @@ def take_operand(stack: list[str]) -> Value:
 # ---- 5. Compare it with the reference ----
 
 ASKS_FOR_LIST = re.compile(r"(?i)\bcommas?\b|\b(?:find|list|enter) all\b")
+ASKS_FOR_SCALE = {"percent": r"(?i)per ?cent|what %", "cent": r"(?i)\bcents?\b"}
 ASKS_FOR_FORM = re.compile(r"(?i)decimal|fraction|mixed|percent|scientific")
 FORMULA_EDGE = re.compile(r"[$=?\n]|\\[()\[\]]|[.,:]\s|(?<!\S)[A-Za-z]{2,}\b")
 TUPLE = re.compile(r"([(\[])(.*,.*)([)\]])")
@@ -443,7 +449,8 @@ def statement_in(text: str, question: str) -> str:
     """The answer, with whatever stands beside its box in the block: that has to be read too."""
     answer = find_answer(text, question)
     parts = split_at_boxes(last_block(text))
-    if answer and is_filled("".join(parts[::2])):
+    beside = "".join(parts[::2])
+    if answer and (is_filled(beside) or "," in beside):
         answer = " ".join(parts)
     return answer if len(answer) <= MAX_LENGTH else ""
 
@@ -457,18 +464,33 @@ def says(statement: str, reference: str, question: str) -> bool:
     wanted, wanted_words = without_words(reference, reference, unit)
     statement = respell(as_list(statement) if len(items_of(wanted)) > 1 else statement)
 
+    # Answers parted by semicolons fill blanks, in order, and each has its own unit.
+    blanks = reference.split(";")
+    if len(blanks) > 1:
+        fills = statement.split(";") if ";" in statement else items_of(statement)
+        if len(fills) != len(blanks) or (" or " in statement and " or " not in reference):
+            return False
+        return all(says(fill, blank, question) for fill, blank in zip(fills, blanks))
+
     # A reference that names what it counts, as `9 apples` does, rules out the question's pears.
     is_named = not ALWAYS_HARMLESS.issuperset(stems(wanted_words))
     given, words = without_words(statement, reference if is_named else question, unit)
 
     # These two are scales as well as units, so they may be ignored only where they are asked for.
-    for scale in ("percent", "cent"):
-        if scale in stems(words) and scale not in (last_sentence(question) + reference).lower():
+    for scale, request in ASKS_FOR_SCALE.items():
+        if scale in stems(words) and not re.search(
+            request, f"{last_sentence(question)} {reference}"
+        ):
             return False
 
-    # A unit may go unsaid, but two that are said must be the same.
-    pairs = zip(units_in(words), units_in(wanted_words) or units_in(unit))
-    return all(ours == theirs for ours, theirs in pairs) and same_items(given, wanted, question)
+    # A unit may go unsaid. If not, it is the reference's, or else it starts as the question's
+    # does: `21 miles a week` answers "how many miles".
+    units = units_in(words)
+    if is_named or units_in(wanted_words):
+        is_same_unit = units in ([], units_in(wanted_words))
+    else:
+        is_same_unit = all(ours == asked for ours, asked in zip(units, units_in(unit)))
+    return is_same_unit and same_items(given, wanted, question)
 
 
 def as_list(text: str) -> str:
@@ -502,10 +524,9 @@ def same_items(given: str, reference: str, question: str) -> bool:
     """Compare from the outside in: lists, then equations, then tuples, and then values."""
     items = items_of(given)
 
-    # Answers parted by semicolons fill blanks, in order. Any other list may come in any order.
+    # A list may come in any order.
     for wanted in items_of(reference):
-        candidates = items[:1] if ";" in reference else items
-        matches = [item for item in candidates if same_equation(item, wanted, question)]
+        matches = [item for item in items if same_equation(item, wanted, question)]
         if not matches:
             return False
         items.remove(matches[0])
@@ -516,8 +537,7 @@ def sides_of(text: str) -> list[str]:
     """The sides of an equation, with any name first. A true approximation at its end is dropped."""
     exact, _, rounded = text.rpartition("≈")
     value = value_of(exact.rpartition("=")[2])
-    is_number = re.fullmatch(rf" ?-?{NUMBER}", rounded)
-    if value is not None and is_number and abs(value - float(rounded)) < last_place(rounded):
+    if value is not None and re.fullmatch(rf" ?-?{NUMBER}", rounded) and rounds_to(value, rounded):
         text = exact
 
     text = re.sub(r"^([^<>]+)>(=?)([^<>]+)$", r"\3<\2\1", text)  # 13 > x is x < 13.
@@ -572,7 +592,7 @@ def same_text(given: str, reference: str) -> bool:
     wrapped = r"[({]([A-Za-z])[)}]|(?<=[_^])\{(\d)\}"  # (C) is C, and x^{2} is x^2.
     given = re.sub(wrapped, r"\1\2", NEEDLESS_SPACE.sub("", given))
     reference = re.sub(wrapped, r"\1\2", NEEDLESS_SPACE.sub("", reference))
-    if given.isalpha() and len(given) > 2:
+    if given.isalpha() and (len(given) > 2 or given.lower() == "no"):  # but AB is not ab
         return given.lower() == reference.lower()
     return given == reference != ""
 
@@ -583,25 +603,29 @@ def same_value(given: str, reference: str) -> bool:
     if value is None or wanted is None:
         return False
 
-    # A decimal of nine digits or more has been rounded, and past 14 its digits are a float's noise.
-    tolerance: Value = 0
-    if re.fullmatch(r"-?\d*\.\d+", reference) and len(Decimal(reference).as_tuple().digits) >= 9:
-        tolerance = last_place(reference) / 2
-        if tolerance < 0.001:
-            tolerance = max(float(tolerance), math.fabs(wanted) * 1e-14)
-    elif isinstance(value, float) or isinstance(wanted, float):  # from a root or a letter
-        tolerance = math.fabs(wanted) * 1e-13
-    return -tolerance <= value - wanted <= tolerance
+    # Past 14 digits, the decimals of a reference are the noise of a float.
+    if is_rounded(reference):
+        is_noise = re.search(r"\.\d{3}", reference) and math.isclose(value, wanted, rel_tol=1e-14)
+        return bool(is_noise) or rounds_to(value, reference)
+    if isinstance(value, float) or isinstance(wanted, float):  # from a root or a letter
+        return math.isclose(value, wanted, rel_tol=1e-13)
+    return value == wanted
 
 
-def last_place(decimal: str) -> Fraction:
-    """What its last digit is worth: 1/100 for 9.90."""
-    return Fraction(1, 10 ** len(decimal.partition(".")[2]))
+def is_rounded(text: str) -> bool:
+    """A decimal of nine digits or more, such as 0.666666667, stands for a longer one."""
+    return bool(re.fullmatch(r"-?\d*\.\d+", text)) and len(Decimal(text).as_tuple().digits) >= 9
+
+
+def rounds_to(value: Value, decimal: str) -> bool:
+    places = len(decimal.partition(".")[2])
+    return abs(Fraction(value) - Fraction(decimal)) <= Fraction(1, 2 * 10**places)
 
 
 def is_finished(given: str, reference: str, question: str) -> bool:
     r"""Whether the work is done: 37*43 is no answer for 1591, nor \sqrt{242} for 11\sqrt2."""
-    if is_plain(reference) and not is_plain(given):
+    is_exact_form = is_rounded(reference) and isinstance(value_of(given), float)  # √2, or π
+    if is_plain(reference) and not is_plain(given) and not is_exact_form:
         return False
     if count_terms(given) > count_terms(reference):
         return False
@@ -694,7 +718,7 @@ def as_number(reference: str, question: str = "") -> str | None:
 
 OPERATION = re.compile(r"\d[ )\]}]*[-+*/x({\\][^\d,=]{0,30}\d")  # two numbers, with a sign between
 LEAD_IN = re.compile(r"[=:]|[a-z],|\b(?:is|be|use|get|have|[Ss]o)\b")  # "The expression is"
-CLAIM = re.compile(r"(?<=[\d)}\]]) ?(?:\(?=|[,;]? (?:which|that|is|gives|makes)\b).*")  # = 22
+CLAIM = re.compile(r"(?<=[\d)}\]]) ?(?:\(?=|[,;]? (?:which|that|is|gives|makes|to get)\b).*")  # = 22
 ROW_LABEL = re.compile(
     r"""
       \b r(?:ow)? [ ]? \d \b               # Row 1
