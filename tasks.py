@@ -118,7 +118,7 @@ def blanks_right(problem: Problem, grid: str) -> int:
 
 def answer_is_correct(problem: Problem, text: str) -> bool:
     """For GSM8K and MATH: the answer says what the reference says, however it is written."""
-    return grader.is_correct(text, str(problem["answer"]), str(problem.get("question", "")))
+    return grader.is_correct(text, rows.reference_of(problem), str(problem.get("question", "")))
 
 
 def countdown_is_correct(problem: Problem, text: str) -> bool:

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -33,7 +34,11 @@ MAX_FILE_MB = 256  # once unpacked
 MAX_LINE = 10_000_000  # characters
 
 JSON_START = re.compile(r"\s*(\{|\[\s*[{\[\]])")  # { or [{ or [[ or [], but not a [Title]
-OTHER_FORMATS = {b"PAR1\x15": "a Parquet file", b"PK\x03\x04": "an Excel workbook or a zip archive"}
+OTHER_FORMATS = {  # by their first bytes
+    (b"PAR1\x15", b"ARROW1\x00", b"\xff\xff\xff\xff"): "a Parquet or Arrow file",
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "an Excel workbook or a zip archive",
+    (b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "a bzip2, xz or Zstandard archive",
+}
 
 
 def read_problems(
@@ -71,7 +76,11 @@ def read_problems(
     if not problems:
         raise ValueError(f"{source}: the file is empty, or has no rows below its header")
     if header and header.delimiter == ",":
-        check_no_spill(source, text, header, unused)
+        spill = first_spill(text, header, unused)
+        if spill:
+            fault = "a number such as 1,250 may have spilt into the next column"
+            advice = "put it in quotes or, if it is two cells, put a space after the comma"
+            raise ValueError(f"{source}, row {spill}: {fault}; {advice}")
 
     # No check foresees every layout, so let the user see how the file was understood.
     if notes is not None:
@@ -92,8 +101,8 @@ def read_text(path: str | Path) -> str:
     if len(data) > limit:
         raise ValueError(f"its content is over the limit of {MAX_FILE_MB} MB; use fewer rows")
 
-    for start, kind in OTHER_FORMATS.items():
-        if data.startswith(start):
+    for starts, kind in OTHER_FORMATS.items():
+        if data.startswith(starts):
             raise ValueError(f"this is {kind}; save its rows as CSV or JSONL")
 
     try:
@@ -148,15 +157,12 @@ def json_row(value: Any) -> Row | None:
 # ---- Tables ----
 
 WORD = re.compile(r'[ "]*[a-z]\w*[ "]*', re.IGNORECASE)
-NUMBER = re.compile(r"[-+$€£]*[\d.]+%?")
-SPILT_NUMBER = re.compile(r"[-+$€£]*[1-9]\d?\d?,\d{3}(\.\d+)?")
 
 
 @dataclass
 class Header:
     lines_above: int
     delimiter: str
-    names: list[str]
 
 
 def find_header(text: str, parse: Parser) -> Header:
@@ -168,7 +174,7 @@ def find_header(text: str, parse: Parser) -> Header:
     ranked = []
     for (lines_above, line), delimiter in product(enumerate(lines), ",;\t"):
         names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        header = Header(lines_above, delimiter, names)
+        header = Header(lines_above, delimiter)
 
         # Hand the parser this line, only to see which of its cells it looks up.
         row = Row([(name, name) for name in names])
@@ -183,15 +189,15 @@ def find_header(text: str, parse: Parser) -> Header:
     return max(ranked, key=lambda pair: pair[0])[1]
 
 
-def table_rows(text: str, header: Header) -> Iterator[Row | None]:
-    """A title, a header and a blank row are None, so that rows count as in a spreadsheet."""
+def table_cells(text: str, header: Header) -> Iterator[tuple[list[str], list[str]]]:
+    """Each row's names and cells. A title, a header and a blank row count, but have no cells."""
     csv.field_size_limit(MAX_LINE)  # so that a long cell meets our own limit, and its message
     lines = islice(lines_of(text), header.lines_above, None)
     table = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
 
-    yield from [None] * header.lines_above
+    yield from [([], [])] * header.lines_above
     names = next(table, [])
-    yield None
+    yield names, []
 
     for cells in table:
         if "".join(cells[len(names) :]).strip():
@@ -203,37 +209,57 @@ def table_rows(text: str, header: Header) -> Iterator[Row | None]:
         if is_header:
             names = cells
         is_problem = not is_header and "".join(cells).strip()
-        yield Row(zip(names, cells), header.delimiter) if is_problem else None
+        yield names, cells if is_problem else []
 
 
-def check_no_spill(source: str, text: str, header: Header, unused: set[str]) -> None:
-    """An unquoted 1,250 is read as 1, and its 250 lands in the next column, where none looks."""
-    for name, next_name in pairwise(header.names):
-        if name in unused or next_name not in unused:
-            continue
+def table_rows(text: str, header: Header) -> Iterator[Row | None]:
+    for names, cells in table_cells(text, header):
+        yield Row(zip(names, cells), header.delimiter) if cells else None
 
-        suspects = {}  # by their rows' numbers
-        other_cells = []
-        for number, row in enumerate(table_rows(text, header), start=1):
-            if row is None:
-                continue
-            next_cell = row.get(plain_name(next_name), "").strip()
-            joined = row.get(plain_name(name), "") + "," + next_cell
-            if SPILT_NUMBER.fullmatch(joined):
-                suspects[number] = joined
-            else:
-                other_cells.append(next_cell)
 
-        # An honest column of numbers has them in other rows too.
-        is_all_numbers = len(suspects) > 1 and not other_cells
-        if not suspects or is_all_numbers or any(map(NUMBER.fullmatch, other_cells)):
-            continue
+# ---- An unquoted 1,250, which a table reads as a 1 and then a 250 ----
 
-        # A quote or a space keeps two cells apart, and only the text still shows those.
-        number, joined = min(suspects.items())
-        if re.search(r"[,\n] *" + re.escape(joined), text):
-            fault = f"{joined} may be one number that spills into the column {next_name!r:.60}"
-            raise ValueError(f"{source}, row {number}: {fault}; put the {name!r:.60} in quotes")
+THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d?\d?,(?=\d{3}(?!\d))")  # the `1,` of 1,250
+MARK = "\ue000"  # a character that is set aside for private use
+NUMBER = re.compile(MARK + r"?[-+$€£]*[\d.]+ ?[^\d\s]* *")  # with a unit, perhaps
+NAME_FOR_TEXT = re.compile(r"|notes?|comments?|remarks?|source")
+
+
+def first_spill(text: str, header: Header, unused: set[str]) -> int | None:
+    """The first row in which a number may have spilt into the next cell."""
+    # Where such a comma parts two cells, with no quote or space between, the mark opens a cell.
+    marked = THOUSANDS.sub(r"\g<0>" + MARK, text)
+    narrowest = min(len(cells) for _, cells in table_cells(marked, header) if cells)
+
+    neighbours: dict[str, dict[int, str]] = defaultdict(dict)  # by column, and then by row
+    for number, (names, cells) in enumerate(table_cells(marked, header), start=1):
+        # A spill makes its row longer than the others...
+        if len(cells) > narrowest and any(cell.startswith(MARK) for cell in cells):
+            return number
+
+        # ...or it fills a cell that was left out, in a column that the parser does not read.
+        for name, next_name, next_cell in zip(names, names[1:], cells[1:]):
+            if name not in unused and next_name in unused:
+                neighbours[next_name][number] = next_cell
+
+    for name, column in neighbours.items():
+        suspects = [row for row, cell in column.items() if is_suspect(cell)]
+        if suspects and not holds_numbers(name, list(column.values())):
+            return suspects[0]
+    return None
+
+
+def is_suspect(cell: str) -> bool:
+    return cell.startswith(MARK) and NUMBER.fullmatch(cell) is not None
+
+
+def holds_numbers(name: str, cells: list[str]) -> bool:
+    """Whether the column is an honest one of numbers, such as ids."""
+    others = [cell for cell in cells if not is_suspect(cell)]
+    if not others:  # 101, 102 and 103 may be ids, but a lone 250 shows nothing.
+        return len(cells) > 1 and not NAME_FOR_TEXT.fullmatch(plain_name(name))
+    filled = [cell for cell in others if cell.strip()]
+    return bool(filled) and all(map(NUMBER.fullmatch, filled))
 
 
 # ---- Downloads ----

@@ -138,7 +138,7 @@ TWO_READINGS = re.compile(
     """,
     re.VERBOSE,
 )
-DECIMAL_COMMA = re.compile(r"-?0,\d{3}")  # in any file, or 0,125 would be read as 125
+DECIMAL_COMMA = re.compile(r"-?0,\d{3}")  # in any file, since no thousands begin with 0
 
 # JSON reads the \f of \frac as a form feed. White space occurs in good text too, so it counts only
 # before what looks like the rest of a LaTeX command.
@@ -182,6 +182,8 @@ PRINTED_LIST_OF_ONE = re.compile(r"""\[('[^']*'|"[^"]*")\]""")  # ['7']
 MARKS_ITS_RESULT = re.compile(r"####|\\boxed|\\fbox")
 WORD = re.compile(r"(?<!\S)(?!and )[A-Za-z]{3,}\b")  # Three of them make a sentence.
 NUMBER = re.compile(r"(?<![\^\d])\d+(?:[,./]\d+)*")  # but not the 2 of cm^2
+UNIT = re.compile(r"(?<=\d) ?(\([^()\d\\]+\)|\$|°[CF])$")  # 9 (pairs), 9 $ or 9 °C
+SCALE = re.compile(r"(?i)dozen|hundred|thousand|illion|lakh|crore|half|third|negative|minus")
 GIVE_THE_RESULT = r"give a short, complete result: alone, after ####, or in \boxed{}"
 
 
@@ -191,7 +193,13 @@ def parse_gsm8k(row: Fields) -> Problem:
     if not problem:
         return {}
 
-    number = grader.as_number(problem["answer"], problem["question"])
+    # A reference does not hedge, so more may stand beside it than beside a model's answer.
+    result = result_of(problem["answer"])
+    if not SCALE.search(result):
+        result = UNIT.sub("", result)
+    result = re.sub(r"(?<=\d)(?=[A-Za-z]{2})", " ", result)  # 9min
+
+    number = grader.as_number(result, problem["question"])
     if number is None:
         fault = "is not one number such as 1250 or -2.5"
         raise ValueError(f"the answer {problem['answer']!r:.60} {fault}; {GIVE_THE_RESULT}")
@@ -206,13 +214,22 @@ def parse_math(row: Fields) -> Problem:
 
     # A reference that the grader cannot read would make every right answer wrong.
     answer = problem["answer"]
-    result = re.split(r"(?i)answer is|answer:", answer)[-1]
-    if len(WORD.findall(answer)) >= 3 and len(NUMBER.findall(result)) > 1:
+    if len(WORD.findall(answer)) >= 3 and len(NUMBER.findall(result_of(answer))) > 1:
         raise ValueError(f"the answer {answer!r:.60} has more than one number; {GIVE_THE_RESULT}")
-    if not grader.is_correct(rf"<answer>\boxed{{{answer}}}</answer>", answer, problem["question"]):
+
+    reference = reference_of(problem)
+    reply = rf"<answer>\boxed{{{reference}}}</answer>"
+    if not grader.is_correct(reply, reference, problem["question"]):
         fault = "would not be graded correct against itself"
         raise ValueError(f"the answer {answer!r:.60} {fault}; {GIVE_THE_RESULT}")
     return problem
+
+
+def reference_of(problem: Problem) -> str:
+    """What an answer is compared with. A problem keeps a lone box as its file had it."""
+    answer = str(problem["answer"])
+    boxes = grader.boxes_in(answer)
+    return boxes[0] if len(boxes) == 1 else answer
 
 
 def parse_math_train(row: Fields) -> Problem:
@@ -293,6 +310,11 @@ def is_from_math(row: Fields) -> bool:
 def after_working(answer: str) -> str:
     """GSM8K's working comes before ####."""
     return answer.rpartition("####")[2].strip()
+
+
+def result_of(answer: str) -> str:
+    """What follows the last `answer is` or `Answer:`, if there is one."""
+    return re.split(r"(?i)answer is:?|answer:", answer)[-1]
 
 
 # ---- Countdown ----

@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import io
 import json
+import lzma
 import re
 import threading
 from dataclasses import replace
@@ -97,6 +98,8 @@ def test_a_right_answer_matches_the_reference_as_it_was_read(write, name, conten
         ("math", "a,b\r\n1,2\r\n3".encode("utf-16")[:-1], "line 3 .*UTF-8"),
         ("math", gzip.compress(b"question,answer\n?,1", mtime=0)[:-9], "ended before"),
         ("math", [asked("1+" * 300 + "1")], "row 1: .*against itself"),
+        ("math", b"\xff\xff\xff\xff\x08\x01", "Arrow"),
+        ("math", lzma.compress(b"question,answer\n?,1"), "xz"),
         ("math", Path("absent.csv"), "No such file"),
     ],
 )
