@@ -97,7 +97,7 @@ def why_not_comparable(task: Task, run: Run) -> str | None:
     if task.name in ("sudoku", "countdown") and not run.state.seen_all:
         return "these weights have no record of their problems, and may have trained on its test"
     if not run.data.is_papers_test:
-        return "this is not the whole of its test set, which is --eval-data paper"
+        return "they are for the whole set of --eval-data paper, and this test is not"
     return None
 
 

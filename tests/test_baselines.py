@@ -1,17 +1,17 @@
 """The baselines against hand calculations, then through the real loop."""
 
-import json
 import math
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
+from helpers import LETTERS, outcome, refused, stored
+from safetensors.torch import load_file
 
 import spg
-import tasks
 from experiments import baselines
 from experiments.baselines import METHODS
+from tasks import TASKS
 
 
 class Coin(torch.nn.Module):
@@ -163,61 +163,93 @@ def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(method):
     assert torch.allclose(gradient([batch]), gradient([[c] for c in batch]), atol=1e-5)
 
 
-def run(out, rounds, method="d1", **options):
-    """Train on a reward that any random model gets a signal from. Returns the last weights."""
-    problems = [{"question": str(i)} for i in range(4)]
-    task = tasks.Task(
-        "letters",
-        lambda *_: tasks.Splits(problems, problems, problems),
-        lambda problem: problem["question"],
-        lambda problem, text: sum(map(str.isalpha, text)),
-        lambda problem, text: text.isalpha(),
-    )
-    settings = spg.Settings(
-        gen_length=4, block_length=2, prompts=2, group_size=3, updates=2, lr=1e-2, lora_rank=2
-    )
-    loss, advantage = METHODS[method]()
-    settings = replace(settings, out=str(out), rounds=rounds, **options)
-    spg.train(task, loss=loss, advantage=advantage, settings=settings)
-
-    tensors = safetensors.torch.load_file(out / "checkpoint.safetensors")
-    return {name.removeprefix("now/"): t for name, t in tensors.items() if name.startswith("now/")}
+# ---- The command ----
 
 
-@pytest.mark.parametrize("kind", ["tiny", "llada"])
-def test_a_resumed_run_keeps_its_reference_policy(kind, tmp_path, request):
-    model = {"tiny": True}
-    if kind == "llada":
-        model = {"model": str(request.getfixturevalue("llada"))}
+@pytest.fixture
+def train(here, monkeypatch):
+    """The command, on a task that gives any random model a signal."""
+    monkeypatch.setitem(TASKS, "letters", LETTERS)
+    return lambda *flags: baselines.main(["--task=letters", *map(str, flags)])
 
-    whole = run(tmp_path / "whole", 2, **model)
-    first = run(tmp_path / "parts", 1, **model)
-    resumed = run(tmp_path / "parts", 2, resume=True, **model)
-    assert all(resumed[name].equal(whole[name]) for name in whole)
-    assert any(not first[name].equal(whole[name]) for name in whole)
 
-    reference = tmp_path / "parts/reference.safetensors"
-    assert safetensors.torch.load_file(reference).keys() == whole.keys()
+def test_every_method_trains_in_its_own_way_and_resumes_exactly(train):
+    ends = []
+    for method in METHODS:
+        train("--tiny", "--method", method, "--out", method)
+        train("--tiny", "--method", method, "--rounds=2", "--out", f"{method}-parts")
+        train("--resume", "--rounds=4", "--out", f"{method}-parts")
+        assert outcome(f"{method}-parts") == outcome(method), method
+
+        end = stored(method, "now")
+        assert end != stored(method, "first") and end not in ends, method
+        ends.append(end)
+
+
+def test_an_adapter_resumes_with_its_reference_policy_and_not_without(train, llada):
+    train("--model", llada, "--method=d1", "--out=whole")
+    train("--model", llada, "--method=d1", "--rounds=2", "--out=parts")
+    train("--resume", "--rounds=4", "--out=parts")
+    assert outcome("parts") == outcome("whole")
+
+    reference = Path("parts/reference.safetensors")
+    assert load_file(reference).keys() == stored("whole", "now").keys()
     reference.unlink()
-    with pytest.raises(SystemExit, match="the model before RL"):
-        run(tmp_path / "parts", 3, resume=True, **model)
+    with refused("reference.safetensors"):
+        train("--resume", "--rounds=5", "--out=parts")
 
 
-def test_the_command_records_its_method_and_refuses_an_unknown_one(tmp_path, capsys):
-    train = tmp_path / "train.csv"
-    train.write_text("Puzzle,Solution\n0310200404001043,4312213434211243\n")
-    test = tmp_path / "test.csv"
-    test.write_text("Puzzle,Solution\n0230300201004021,1234341221434321\n")
+@pytest.mark.parametrize("method", METHODS)
+def test_a_setting_is_refused_if_and_only_if_it_leaves_the_gradient_alone(train, method):
+    rewards = torch.tensor([[0.0, 1, 5]])
 
-    flags = ["--tiny", "--rounds", "1", "--warm-steps", "1", "--prompts", "1"]
-    flags += ["--train-data", str(train), "--eval-data", str(test), "--out", str(tmp_path / "run")]
-    baselines.main([*flags, "--method", "unigrpo"])
-    summary = json.loads((tmp_path / "run/summary.json").read_text())
-    assert summary["settings"]["method"] == "unigrpo"
+    def gradient(**settings):
+        torch.manual_seed(0)
+        model = spg.tiny_model()
+        loss, advantage = METHODS[method]()
+        advantages = advantage(rewards)[0].tolist()
+        batch = [spg.Completion([5] * 20, [6, 7, 8, 9], A, i) for i, A in enumerate(advantages)]
+        value, _ = loss(model, batch, update(batch=batch, **settings))
+        value.backward()
+        return model.ff_out.weight.grad
 
-    assert "changes nothing" not in capsys.readouterr().out
-    baselines.main([*flags[:-1], str(tmp_path / "masks"), "--method", "random-masks"])
-    assert "with one block, random masks are SPG's own" in capsys.readouterr().out
+    for name, value in {"copies": 5, "beta": 9.0, "omega": 0.1, "light_masking": 0.6}.items():
+        flag = "--" + name.replace("_", "-")
+        flags = ["--tiny", "--method", method, flag, value, "--rounds=1", "--out", name]
+        if gradient(**{name: value}).equal(gradient()):
+            with refused(flag):
+                train(*flags)
+        else:
+            train(*flags)
 
-    with pytest.raises(SystemExit, match="--method must be one of spg, "):
-        baselines.main(["--method", "ppo"])
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--method=ppo", "--method"),
+        ("--method=random-masks --block-length=8", "--block-length"),
+        ("--method=elbo --omega=0.5", "--omega"),  # That is the default, but it was asked for.
+        ("--method=wd1 --cop=3", "--copies"),
+    ],
+)
+def test_refusals(train, here, flags, cause):
+    with refused(cause):
+        train("--tiny", *flags.split())
+    assert not list(here.iterdir())
+
+
+def test_a_run_s_method_is_kept(train):
+    train("--tiny", "--method=d1", "--rounds=1", "--out=a")
+    with refused("--method"):
+        train("--resume", "--rounds=2", "--method=wd1", "--out=a")
+    with refused("--omega"):
+        train("--from-run=a", "--first", "--omega=0")
+
+
+def test_a_user_s_file_is_not_taken_for_the_reference_policy(train):
+    theirs = Path("a/reference.safetensors")
+    theirs.parent.mkdir()
+    theirs.write_text("mine")
+    with refused("reference.safetensors"):
+        train("--tiny", "--method=d1", "--out=a")
+    assert theirs.read_text() == "mine"

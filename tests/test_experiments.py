@@ -1,0 +1,255 @@
+"""The commands evaluate, plot and ablate, at small sizes."""
+
+import json
+import math
+import tarfile
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, command, files, lines, refused, run, stop_at, texts
+
+import spg
+from experiments import ablate, evaluate, plot
+from spg_support.data import Published
+
+pytestmark = pytest.mark.usefixtures("here")
+
+
+def table(capsys):
+    """The table that was just printed, as a dict for each row."""
+    printed = capsys.readouterr().out.splitlines()
+    rows = [line[2:-2].split(" | ") for line in printed if line.startswith("| ")]
+    return [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
+
+
+def write(path, rows):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("\n".join(map(json.dumps, rows)))
+
+
+# ---- evaluate ----
+
+PROBLEMS = [{"numbers": [1, 2, n], "target": 3 + n} for n in range(3, 9)]
+PAPER = PROBLEMS[:2]
+
+
+@pytest.fixture
+def countdown(llada, monkeypatch):
+    """The flags for Countdown, whose published test set is now PAPER."""
+    monkeypatch.setattr(Published, "fetch", lambda self, flag: PAPER)
+    write("others.jsonl", PROBLEMS[4:])
+    return ["--task=countdown", f"--model={llada}"]
+
+
+def train_on(problems, *flags):
+    write("train.jsonl", problems)
+    briefly = ["--rounds=1", "--prompts=1", "--gen-length=4", "--block-length=4", "--lora-rank=2"]
+    command(*flags, *briefly, "--train-data=train.jsonl", "--eval-data=others.jsonl", "--out=run")
+
+
+def papers_figures(capsys, *flags):
+    evaluate.main([*flags, "--lengths=128"])
+    (row,) = table(capsys)
+    return row["The paper's before RL"] + " " + row["The paper's with SPG"]
+
+
+def test_the_paper_s_eight_tests():
+    found = [test.settings(spg.Settings()) for test in evaluate.choose_tests(None, None)]
+    assert sorted((s.gen_length, s.eval_steps, s.block_length, s.random_order) for s in found) == [
+        (128, 64, 32, False),
+        (256, 128, 16, False),
+        (256, 128, 32, False),
+        (256, 128, 32, True),
+        (256, 128, 64, False),
+        (256, 128, 256, False),
+        (256, 128, 256, True),
+        (512, 256, 32, False),
+    ]
+
+
+def test_evaluate_answers_as_eval_only_does(llada, countdown):
+    run("--model", llada, "--out=letters")
+    flags = [*countdown, "--adapter=letters/adapter"]
+    command(*flags, "--eval-only", "--gen-length=32", "--out=alone")
+    chosen = ["--lengths", "64", "32", "--decoders", "whole-random", "32"]
+    evaluate.main([*flags, *chosen, "--out=tests"])
+    evaluate.main([*countdown, "--lengths=32", "--out=base"])
+
+    assert len(lines("tests/scores.jsonl")) == 4
+    assert texts("tests/generations-32-32.jsonl") == texts("alone/generations.jsonl")
+    assert texts("tests/generations-32-32.jsonl") != texts("base/generations-32-32.jsonl")
+
+
+@pytest.mark.parametrize(
+    "flags, wanted",
+    [([], "18.8 68.8"), (["--eval-limit=1"], " "), (["--eval-data=others.jsonl"], " ")],
+)
+def test_the_paper_s_figures_need_its_whole_test_set(countdown, capsys, flags, wanted):
+    assert papers_figures(capsys, *countdown, *flags) == wanted
+
+
+@pytest.mark.parametrize("source", ["--adapter=run/adapter", "--from-run=run"])
+@pytest.mark.parametrize("left_out, wanted", [(0, "18.8 68.8"), (1, " ")])
+def test_a_trained_problem_is_left_out_and_costs_the_paper_s_figures(
+    countdown, capsys, source, left_out, wanted
+):
+    train_on(PROBLEMS[2 - left_out : 4], *countdown)
+    assert papers_figures(capsys, *countdown, source, "--eval-data=paper", "--out=a") == wanted
+    (score,) = lines("a/scores.jsonl")
+    assert (score["left_out"], score["n"]) == (left_out, 2 - left_out)
+
+
+def test_weights_with_no_record_get_no_figures_and_the_generated_set(countdown, capsys):
+    train_on(PROBLEMS[2:4], *countdown)
+    path = Path("run/adapter/adapter_model.safetensors")
+    path.write_bytes(path.read_bytes().replace(b'"spg"', b'"xyz"'))
+    flags = [*countdown, "--adapter=run/adapter"]
+    assert papers_figures(capsys, *flags, "--eval-data=paper") == " "
+
+    evaluate.main([*flags, "--lengths=32", "--eval-limit=1", "--out=a"])
+    assert lines("a/generations-32-32.jsonl")[0]["problem"] not in PAPER
+
+
+@pytest.mark.parametrize(
+    "flag, cause",
+    [
+        ("--lengths=48", "--lengths"),
+        ("--lengths=512", "--lengths"),  # the model's whole context
+        ("--gen-length=64", "--gen-length"),
+        ("--out=used", "scores.jsonl"),
+    ],
+)
+def test_evaluate_refuses(countdown, flag, cause):
+    write("used/scores.jsonl", [{}])
+    with refused(cause):
+        evaluate.main([*countdown, flag])
+
+
+# ---- plot ----
+
+
+@pytest.fixture
+def matplotlib():
+    pytest.importorskip("matplotlib")
+
+
+def test_plot_draws_and_tabulates_what_was_logged(matplotlib, capsys):
+    first = {"round": 1, "reward": 0.5, "correct": 0.25, "elbo": None, "validation_accuracy": 0.1}
+    write("a/metrics.jsonl", [first, first | {"round": 2, "elbo": -1, "validation_accuracy": 0.2}])
+    plot.main(["a", "--out=curves.png"])
+    (row,) = table(capsys)
+    assert (row["Lowest validation, %"], row["Last validation, %"]) == ("10.0", "20.0")
+    assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+    reward, bounds = plot.draw_runs({"a": plot.read_log(Path("a"))}, ["reward", "elbo"]).axes
+    assert [list(line.get_ydata()) for line in reward.lines[1:]] == [[0.5, 0.5], [0.25, 0.25]]
+    assert bounds.lines[0].get_xydata().tolist() == [[2, -1]]
+
+    with refused("nowhere"):
+        plot.main(["nowhere"])
+
+
+@pytest.mark.parametrize("release", ["4bb77ea", "f7b946b", "1dfa8f5"])
+def test_plot_reads_the_runs_of_every_release(matplotlib, capsys, release):
+    with tarfile.open(ROOT / "tests/released" / release / "runs.tar.xz") as archive:
+        archive.extractall(filter="data")
+    plot.main(["lora", "lora-whole", "tiny", "--panels", "reward", "elbo"])
+
+    stopped, whole, _ = table(capsys)
+    accuracy = json.loads(Path("lora-whole/summary.json").read_text())["after"]["accuracy"]
+    assert (stopped["Rounds"], whole["Rounds"]) == ("3", "4")
+    assert float(whole["After, %"]) == pytest.approx(100 * accuracy, abs=0.05)
+    assert Path("runs/curves.png").exists()
+
+
+def test_the_animation(matplotlib):
+    from PIL import Image
+
+    command("--tiny", "--warm-steps=60", "--rounds=1", "--eval-limit=1", "--out=a")
+    plot.main(["a", "--animate"])
+    assert Image.open("a/denoising.gif").n_frames > 10
+
+
+# ---- ablate ----
+
+SIZES = {"warm_steps": 30, "rounds": 2, "eval_limit": 2}
+
+
+def timeless(folder):
+    return [row | {"seconds": 0} for row in lines(Path(folder, "metrics.jsonl"))]
+
+
+def test_ablate_goes_on_where_it_stopped_and_runs_what_the_command_would(
+    matplotlib, monkeypatch, capsys
+):
+    monkeypatch.setitem(ablate.STUDIES, "methods", {"spg": 1, "elbo": 1})
+    monkeypatch.setattr(ablate.Runner, "tune", lambda _, names: dict.fromkeys(names, 1e-3))
+    out = Path("out")
+    runner = ablate.Runner(out, SIZES)
+    ablate.claim(out, SIZES)
+
+    # Stop in the middle of the first run after the warm start.
+    fit = spg.fit
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(spg, "fit", lambda *args, **more: fit(*args, on_round=stop_at(2), **more))
+        ablate.ablate(runner, ["methods"], most_seeds=5)
+    start = files(out / "start-seed0")
+
+    ablate.claim(out, SIZES)
+    ablate.ablate(runner, ["methods"], most_seeds=5)
+    assert files(out / "start-seed0") == start
+    assert [row["Variant"] for row in table(capsys)] == ["start", "spg", "elbo"]
+    assert (out / "learning.png").exists()
+
+    fit(ablate.TASK, tiny=True, omega=0, lr=1e-3, out="plain", **SIZES)
+    assert timeless("plain") == timeless(out / "elbo-lr0.001-seed0")
+    assert timeless("plain") != timeless(out / "spg-lr0.001-seed0")
+
+
+def test_ablate_refuses_a_folder_of_other_settings_or_files():
+    ablate.claim(Path("a"), SIZES)
+    write("b/notes.jsonl", [{}])
+    for folder in "ab":
+        with refused("--out"):
+            ablate.main(["--out", folder])
+
+
+def log(score, best_round, *validations):
+    rows = []
+    for round, share in enumerate(validations, start=1):
+        row = {f"validation_{kind}accuracy": share for kind in ("", "grid_", "clue_")}
+        rows.append(row | {"round": round, "elbo": -1.0, "eubo": -0.25})
+    return plot.Log(rows, {"after": {"accuracy": score}, "best_round": best_round})
+
+
+def test_a_collapse_shows_in_the_table_and_the_pictures(matplotlib, capsys):
+    collapsed = ablate.Result(1.0, [log(0.2, 0, 0.0, 0.1), log(0.4, 1, 0.4, 0.0)])
+    study = dict.fromkeys(ablate.STUDIES["laptop"], collapsed)
+    study["start"] = ablate.Result(0.0, [log(0.2, 0, 0.2)] * 2)
+    study["spg"] = ablate.Result(1.0, [log(0.9, 2, 0.5, 0.9)] * 2)
+
+    ablate.print_study("laptop", study)
+    row = next(row for row in table(capsys) if row["Variant"] == "elbo")
+    assert row["Test"] == "20.0*, 40.0"
+    assert (row["Last validation"], row["Lowest validation"]) == ("10.0, 0.0", "0.0, 0.0")
+    assert row["Minus SPG's"] == "-60.0 ± 127.1"  # With two seeds, t is tan(0.475 pi).
+
+    (learning,) = ablate.draw_learning({"laptop": study}).axes
+    assert list(learning.lines[-1].get_ydata()) == pytest.approx([20, 20, 5])
+    _, _, gaps = ablate.draw_explanation(study).axes
+    assert list(gaps.lines[0].get_ydata()) == [0.75]
+
+
+@pytest.mark.parametrize("peak", ablate.RATES)
+def test_the_search_finds_the_best_rate(peak):
+    class Hill(ablate.Runner):
+        done = []
+
+        def finish(self, label, jobs):
+            self.done += jobs
+
+        def merit(self, variant, lr):
+            assert ablate.Job(variant, ablate.TUNING_SEED, lr) in self.done
+            return -abs(math.log(lr / peak))
+
+    assert Hill(Path(), {}).tune(["spg"]) == {"spg": peak}
