@@ -451,6 +451,7 @@ def statement_in(text: str, question: str) -> str:
     parts = split_at_boxes(last_block(text))
     beside = "".join(parts[::2])
     if answer and (is_filled(beside) or "," in beside):
+        parts[2:-1:2] = [gap.strip() or "," for gap in parts[2:-1:2]]  # Two boxes are two items.
         answer = " ".join(parts)
     return answer if len(answer) <= MAX_LENGTH else ""
 
@@ -688,6 +689,8 @@ def reference_in(solution: str) -> str:
     is_unclosed = solution.endswith("{" + "".join(parts[-2:]))
     if is_unclosed or BOX_COMMAND.search(parts[-1]):
         raise ValueError(rf"the last \boxed of {solution!r:.60} needs a pair of braces")
+
+    # A lone box is read as it is. It stays so, since a stored run's checksum covers its references.
     if ONLY_A_BOX.fullmatch("□".join(parts[::2])) and r"\boxed{" in solution:
         return solution
 
@@ -718,7 +721,9 @@ def as_number(reference: str, question: str = "") -> str | None:
 
 OPERATION = re.compile(r"\d[ )\]}]*[-+*/x({\\][^\d,=]{0,30}\d")  # two numbers, with a sign between
 LEAD_IN = re.compile(r"[=:]|[a-z],|\b(?:is|be|use|get|have|[Ss]o)\b")  # "The expression is"
-CLAIM = re.compile(r"(?<=[\d)}\]]) ?(?:\(?=|[,;]? (?:which|that|is|gives|makes|to get)\b).*")  # = 22
+CLAIM = re.compile(
+    r"(?<=[\d)}\]]) ?(?:\(?=|[,;]? (?:which|that|is|gives|makes|to get)\b).*"
+)  # = 22
 ROW_LABEL = re.compile(
     r"""
       \b r(?:ow)? [ ]? \d \b               # Row 1

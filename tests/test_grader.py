@@ -48,10 +48,16 @@ def misjudged(rows):
 # ---- Recorded verdicts, and real references ----
 
 
-@pytest.mark.parametrize(
-    ("file", "unread"),
-    [("kinds", ["negative 6", "7 hundred dollars"]), ("reports", []), ("faults", [])],
-)
+UNREAD = [  # right, but in a form that we do not read
+    "Omar reads 84 pages in 6 days.",
+    "It costs $51 for 17 pens.",
+    "7 hundred dollars",
+    r"2 \le x \le 8",
+    "x = 9, y = 4",
+]
+
+
+@pytest.mark.parametrize(("file", "unread"), [("kinds", UNREAD), ("reports", []), ("faults", [])])
 def test_the_kinds_that_graders_get_wrong(file, unread):
     paid, refused = misjudged(read_rows(ANSWERS / f"{file}.jsonl"))
     assert paid == []
@@ -63,6 +69,15 @@ def test_no_wrong_answer_is_paid_and_98_percent_of_the_right_ones_are(shared, fi
     rows = read_rows(shared / "reference" / "verdicts" / f"{file}.jsonl")
     paid, refused = misjudged(rows)
     assert paid == []
+    assert len(refused) <= 0.02 * sum(row["correct"] for row in rows), refused
+
+
+def test_98_percent_holds_with_the_model_written_answers_too(shared):
+    files = [*(shared / "reference").glob("*/answers.jsonl"), *shared.glob("reference/*.jsonl")]
+    files += shared.glob("reference/verdicts/*.jsonl")
+    rows = [row for file in files for row in read_rows(file)]
+    paid, refused = misjudged(rows)
+    assert len(rows) > 1000 and paid == []
     assert len(refused) <= 0.02 * sum(row["correct"] for row in rows), refused
 
 
@@ -237,7 +252,8 @@ def countdown_reward(answer, numbers=(3, 5, 7), target=22):
 
 def test_countdown_with_words():
     right = ["3*5+7\n= 15+7\n= 22", "3*5+7, which is 22", "Using 3, 5 and 7: 3*5+7", "22 = 3*5+7"]
-    right += ["The expression is 7 + 5 x 3 = 22.", r"$\boxed{3 \times 5 + 7} = 22$"]
+    right += ["The expression is 7 + 5 x 3 = 22.", "3*5+7 to get 22", r"\boxed 3 * 5 + 7"]
+    right += ["**3*5+7**", r"$\boxed{3 \times 5 + 7} = 22$"]
     assert [answer for answer in right if countdown_reward(answer) != 1] == []
 
     wrong = ["3*5+7 squared", "twice 3*5+7", "sqrt(3*5+7)", "3+5+7 or 3*5+7", "3*5+7%"]
