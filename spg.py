@@ -4,19 +4,21 @@ Such a model predicts the tokens behind masks. It writes by starting from all ma
 a few tokens at each step, which is called denoising.
 
 A policy gradient needs log pi(x), the log-probability that the model writes the completion x. Here
-pi(x) is a sum over every order in which x could be revealed, which is out of reach. But by masking
+pi(x) is a mean over every order in which x could be revealed, which is out of reach. But by masking
 x again, and seeing how well the model restores it, we can estimate a floor and a ceiling: the
 evidence lower bound (ELBO) and the evidence upper bound (EUBO).
 
     ELBO(x)  <=  log pi(x)  <=  EUBO(x) + a constant
 
-That constant does not depend on the weights, and we never compute it. So the EUBO's own value may
-lie below log pi. What survives is its gradient, which is that of a true ceiling, and training uses
-nothing but gradients. (That is the theory. Parts 4 and 5 say where our estimates cut corners.)
-
 Raising a floor lifts what stands on it, so good completions get their ELBO raised. But lowering a
 floor need not lower anything: the ELBO can fall while log pi stays put. So bad completions get
 their ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sandwich.
+
+A constant has no gradient, so we drop it. The EUBO's own value may then lie below log pi. What
+survives is its gradient, which is that of a true ceiling, and training uses nothing but gradients.
+
+That is the theory. In practice SPG estimates both bounds roughly, from a few masks, so its loss is
+modelled on the bounds and is not itself proved to be one.
 
     1. The idea        you have just read it
     2. The recipe      the method's settings, with the paper's values
@@ -67,7 +69,8 @@ from tqdm import tqdm
 # rewards them. These are its *rollouts*. It then makes a few *updates*, or optimiser steps. A
 # *test* scores the model on problems that it has not trained on.
 #
-# Skim the settings for now. Each is explained in the part that uses it.
+# Skim the settings for now, since each is explained in the part that uses it. Read
+# `x = flag(section, 3, help)` as `x = 3`.
 
 
 def flag(section: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
@@ -89,12 +92,11 @@ class Recipe:
 
     # The loss (parts 3 to 5). Both bounds are estimated from m copies of a completion, each with
     # other tokens masked. The larger beta is, the more the EUBO goes by the one copy that the model
-    # restores best: that makes a safer ceiling, but a noisier estimate. With omega = 1 bad
-    # completions get the EUBO alone, and with 0 the ELBO alone.
+    # restores best. With omega = 1 bad completions get the EUBO alone, and with 0 the ELBO alone.
     copies: int = flag("method", 2, "m: masked copies of each completion", least=1, most=1000)
     beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6, most=10_000)
     omega: float = flag("method", 0.5, "the EUBO's share of a bad completion's bound", most=1)
-    light_masking: float = flag("method", 0.15, "chance of a stray mask in the context", most=1)
+    light_masking: float = flag("method", 0.15, "chance to mask a prompt or earlier token", most=1)
 
     # The optimiser (part 7).
     lr: float = flag("method", 3e-6, "the learning rate", most=100)
@@ -102,7 +104,7 @@ class Recipe:
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
     warm_steps: int = flag("model", 0, "steps that `warm_start` imitates a teacher for", most=1e7)
 
-    # The sampler (part 6). It writes block by block, and shares its steps out among the blocks.
+    # The sampler (part 6). It writes block by block, so steps are rounded to as many for each.
     gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1, most=32_768)
     block_length: int = flag("sampler", 32, "B: tokens per block", least=1, most=32_768)
     denoise_steps: int = flag("sampler", 0, "steps per completion; 0 means L / 2")
@@ -127,7 +129,7 @@ class Recipe:
 #
 # A masker makes m masked copies of one completion:
 #
-#     masker(rng, length, m, block_length, light) -> is_masked, m lists of `length` flags
+#     masker(rng, length, m, block_length, light) -> is_masked: m lists of `length` flags
 #
 # `length` counts the completion's *valid* tokens: those up to and including its first
 # end-of-sequence token (EOS). `light` is a small chance, such as 0.15, for `mask_lightly`.
@@ -167,9 +169,9 @@ def block_masks(
         masked lightly      some or all masked  all masked
 
     The imitation is loose. The holes fall at random, and earlier blocks get a few, as a
-    regulariser. The bounds will score the later blocks too, since one forward pass predicts all.
+    regulariser. As a heuristic, the later blocks are scored too, since one pass predicts them all.
 
-    LLaDA writes eight blocks. With just one block, as in the tiny run, this is `random_masks`.
+    LLaDA writes eight blocks. With just one block, as on a laptop, this is `random_masks`.
 
     Departure: we choose each block equally often. The authors' code favours the early ones.
     """
@@ -189,15 +191,30 @@ def block_masks(
 
 
 # ---- 4. The bounds ----
-# In a masked copy of a completion of n tokens:
+# Why are there bounds at all? Take a completion of two tokens, and let the model reveal either
+# first. Call their probabilities p_1 and p_2. Each depends on the order, since the second to be
+# revealed gets to see the first. With E as the mean over both orders,
+#
+#     pi = E[ p_1 p_2 ]
+#
+# The log of a mean is at least the mean of the logs (Jensen), which gives a floor. The mean of a
+# product is at most the product of the root mean squares (Cauchy-Schwarz), which gives a ceiling:
+#
+#     log pi  >=  E[ log p_1 ]          +  E[ log p_2 ]                 the ELBO
+#     log pi  <=  log E[ p_1^2 ] / 2    +  log E[ p_2^2 ] / 2           the EUBO, with beta = 2
+#
+# Now each token has a term of its own, which needs no whole order. It needs only to know which
+# tokens were still hidden when that one was revealed, and that is a mask. With n tokens the
+# exponent is beta = n, and a smaller one costs the constant of part 1.
+#
+# So we draw masks in place of orders. In a masked copy of a completion of n tokens:
 #
 #     M_i   is 1 if token i is masked, and else 0
 #     p_i   is the probability that the model gives to the true token i
 #     w     is n / (the number masked), which scales the masked tokens up to stand for all n
 #
-# E is the mean over masks, and we estimate it by the mean over the m copies. The bounds are proved
-# for random masks, and for a model that reveals its tokens in a random order. Block masks give up
-# that proof, to follow the sampler that we really use.
+# E is now the mean over masks, which we estimate from the m copies. The proof is for random masks.
+# Block masks give it up, to follow the sampler that we really use.
 #
 # The paper defines the bounds, but not how to estimate them, so there we follow the authors' code.
 # Our estimates are per token: an average over i, where the equations have a sum.
@@ -234,12 +251,9 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
         EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ]
 
-    That it is a ceiling is not obvious. pi is a mean, over orders, of a product of probabilities,
-    and Hoelder's inequality bounds a mean of products by a product of means of powers.
-
-    What it does is easier to see. The ELBO is a mean of logs, which the worst copy drags down. This
-    is the log of a mean, which the best copy holds up. Say that two copies mask a token, and the
-    model gives it p = 0.9 in one and 0.1 in the other. Leaving w aside:
+    The ELBO is a mean of logs, which the worst copy drags down. This is the log of a mean, which
+    the best copy holds up. Say that two copies mask a token, and the model gives it p = 0.9 in one
+    and 0.1 in the other. Leaving w aside:
 
                           the token's term                        the gradient's split
         ELBO              (log 0.9 + log 0.1) / 2      = -1.20    50 : 50
@@ -249,7 +263,7 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     So we push a bad token down hardest where the model is likeliest to write it.
 
     If only one copy masks a token, its term is log p plus a constant, much as in the ELBO. So the
-    two bounds differ more with more copies.
+    bounds differ mainly on the tokens that several copies mask, and more with more copies.
     """
     m = len(logp)
     is_scored = is_masked & is_valid
@@ -280,6 +294,7 @@ class Model(Protocol):
     """A masked diffusion model. It is a torch module, and this is all that the method needs.
 
     Unlike a GPT's, its attention looks both ways, and its logits at i are for the token at i.
+    It may also offer `with_cache` (part 8), which only speeds up the sampler.
     """
 
     mask_id: int
@@ -293,6 +308,7 @@ class Model(Protocol):
         and is_real is False on that padding. V is large, so we never ask for all of the
         (rows, T, V) logits: at = (row numbers, column numbers) asks for just logits[at].
         So at = ([0, 0, 1], [5, 7, 5]) gives (3, V), for two places in row 0 and one in row 1.
+        As in any indexing, the two may have more axes, and they broadcast.
         """
 
     def parameters(self) -> Iterator[nn.Parameter]: ...
@@ -376,7 +392,7 @@ def masked_logp(
     m = s.copies
     L = s.gen_length
 
-    # Mask. Each copy of each completion becomes one row of the model's input.
+    # Mask. Each copy becomes one row of the model's input: row = completion * m + copy.
     prompts = []
     masked_copies = []
     masks = []
@@ -452,16 +468,6 @@ def sandwich(
     return (lengths * advantages * bound).sum()
 
 
-def sandwich_loss(
-    logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
-) -> Tensor:
-    """The whole method in four lines, to read or to borrow. Training calls `spg_loss`, below."""
-    lower = elbo(logp, is_masked, is_valid)
-    upper = eubo(logp, is_masked, is_valid, beta)
-    lengths = is_valid.sum(dim=-1)
-    return -sandwich(lower, upper, advantages, lengths, omega) / lengths.sum()
-
-
 # A loss returns its part of the update's loss, and statistics to log, each of shape (N,).
 LossValue = tuple[Tensor, dict[str, Tensor]]
 
@@ -469,13 +475,10 @@ LossValue = tuple[Tensor, dict[str, Tensor]]
 def spg_loss(
     model: Model, batch: list[Completion], update: Update, masker: Masker = block_masks
 ) -> LossValue:
-    """The same, but with the masking, and for one part of a batch that is too large for memory.
-
-    There is no critic, importance ratio or KL term.
-    """
+    """SPG's loss, for one part of a batch. There is no critic, importance ratio or KL term."""
     s = update.settings
 
-    # A completion with A = 0 gives no gradient, so we spare it the forward pass.
+    # A completion with A = 0 gives no gradient, so we spare it the forward pass, and the log.
     batch = [completion for completion in batch if completion.advantage != 0]
     if not batch:
         return torch.zeros(()), {}
@@ -493,6 +496,16 @@ def spg_loss(
     # cut into parts. Departure: the authors' code divides each part by its own tokens.
     loss = -objective / update.total_tokens
     return loss, {"elbo": lower, "eubo": upper}
+
+
+def sandwich_loss(
+    logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
+) -> Tensor:
+    """To recap: the same loss in four lines, for a batch that is masked and scored already."""
+    lower = elbo(logp, is_masked, is_valid)
+    upper = eubo(logp, is_masked, is_valid, beta)
+    lengths = is_valid.sum(dim=-1)
+    return -sandwich(lower, upper, advantages, lengths, omega) / lengths.sum()
 
 
 # You can train with any other function like `spg_loss`, or like `group_advantages`.
@@ -536,7 +549,7 @@ def draw(
         total = ends[..., -1:]  # 1, but for rounding
         tokens = torch.searchsorted(ends, uniforms[..., None] * total, right=True).squeeze(-1)
 
-        # NaN falls off the end. Keep it in the vocabulary, so that we live to report it.
+        # With NaN probabilities that search gives V. Stay in range, so that we live to report them.
         tokens = tokens.clamp(max=logp.shape[-1] - 1)
 
     confidence = logp.gather(-1, tokens[..., None]).squeeze(-1)
@@ -553,7 +566,10 @@ def write_block(
     cache: bool,
     random_order: bool,
 ) -> Tensor:
-    """Reveal the columns `block` of each row. ids (N, T), uniforms (N, steps, B, 2) -> (N, T)."""
+    """Reveal the columns `block` of each row. ids (N, T) -> (N, T).
+
+    uniforms is (N, steps, B, 2): two numbers for each row, step and place in the block.
+    """
     N, steps, B, _ = uniforms.shape
 
     # With a cache, the model reuses its work on the text outside the block. Part 8 shows how.
@@ -675,7 +691,7 @@ class Tokenizer(Protocol):
 def encode_prompt(tokenizer: Any, text: str) -> list[int]:
     """Tokenise a message as the user's turn of a chat, if the model has a template for one."""
     # A question may spell a special token, such as the mask. To keep that as mere text, we cut
-    # the spelling in two, and tokenise the pieces apart.
+    # the spelling in two, as "<" and "|mdm_mask|>", and tokenise the pieces apart.
     cut = "\uffff"  # Unicode sets this character aside for a program's own use.
     for token in getattr(tokenizer, "added_tokens_decoder", {}).values():
         if token.special:
@@ -806,7 +822,7 @@ class Trainer:
             raise ValueError("--cache needs a model that has `with_cache`, as spg.Network does")
         self.model.eval()  # Dropout would add noise to the bounds, and to every test.
 
-        # Frozen weights do not train. LLaDA's all are, but for a small adapter.
+        # Frozen weights do not train. In LLaDA, only a small adapter does.
         self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         for name, weight in self.weights.items():
             if weight.element_size() < 4:  # Most steps would be lost in its rounding.
@@ -917,7 +933,7 @@ class Trainer:
         began = time.perf_counter()
         batch = self.roll_out(problems, round)
 
-        # The paper's rate is constant. The command gives the tiny model's a half-life.
+        # The paper's rate is constant. For the tiny model, the command lets the rate fall.
         halvings = (round - 1) / s.lr_half_life if s.lr_half_life else 0
         lr = s.lr * 0.5**halvings
 
@@ -1022,9 +1038,9 @@ def warm_start(
 # ---- 8. The model ----
 # The method is complete, and works with any `Model`. Ours is LLaDA: a Llama whose attention looks
 # both ways. Its layers are named as in LLaDA's checkpoints, whose own code we never run.
-# More shapes: D is the width, and H the number of attention heads.
+# More shapes: D is the width, and H the number of attention heads. N now counts any rows.
 
-EVERYWHERE = ...  # As an index, this picks every position.
+EVERYWHERE = Ellipsis  # As an index, x[...], this picks every position.
 
 
 def rotary_angles(positions: Tensor, head_width: int, theta: float) -> tuple[Tensor, Tensor]:
@@ -1434,7 +1450,7 @@ class Settings(Recipe):
     adapter: str = flag("model", "", "start from the LoRA weights in this folder, in PEFT's format")
     from_run: str = flag("model", "", "start from the best weights of the run in this folder")
     last: bool = flag("model", False, "with --from-run, take its last weights instead")
-    first: bool = flag("model", False, "with --from-run, go back to where that tiny run began RL")
+    first: bool = flag("model", False, "or a tiny run's weights from just after its warm start")
 
     # The data. Validation problems choose the best round, and test problems give the score.
     train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the training set")
@@ -1447,7 +1463,7 @@ class Settings(Recipe):
     save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
     log_completions: int = flag("run", 10, "rounds between files of rollouts; 0 means never")
 
-    # Three things to do instead of training.
+    # Three things to do instead of RL.
     eval_only: bool = flag("run", False, "only test")
     check: bool = flag("run", False, "only try the run's memory, time and rewards")
     ask: str = flag("run", "", "only answer this one problem, step by step")
@@ -1514,7 +1530,7 @@ def run_spg(
 
         # 2. Load the data. It comes early, so that a fault in a file does not wait for LLaDA.
         data = run.load_data(task, needs_warm_start)
-        task = task.with_preamble(data.preamble)  # Sudoku's prompts begin with worked examples.
+        task = task.with_preamble(data.preamble)  # text before each prompt: Sudoku's examples
 
         # 3. Make the model, and give it the stored weights or a warm start.
         with launch.seeded(s.seed):
@@ -1524,12 +1540,13 @@ def run_spg(
         trainer = Trainer(task, model, tokenizer, s, loss, advantage, make_optimizer)
         if has_stored_weights:
             run.restore(trainer)
-        problems = run.begin(trainer)  # the training problems that are not too long
-        show.plan(s, steps_per_block)
+        problems = run.problems_that_fit(trainer)  # A prompt may be too long for the model.
+        run.announce_and_claim_folder(trainer, len(problems))
+        show.plan(s, steps_per_block)  # It prints the steps that each block really gets.
         if needs_warm_start:
             warm_start(trainer, problems, task.teacher(problems))
 
-        # Three flags end the run here, with no training.
+        # Three flags end the run here, before any RL.
         if s.ask:
             return show.answer(trainer)
         if s.check:

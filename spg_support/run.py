@@ -176,12 +176,15 @@ class Run:
                 weight = trainer.weights[name]
                 trainer.optimizer.state[weight][kind] = tensor.to(weight.device)
 
-    def begin(self, trainer: Any) -> list[dict]:
-        """Announce the run, and claim its folder. Returns the problems that it can train on."""
-        s = self.s
+    def problems_that_fit(self, trainer: Any) -> list[dict]:
         problems = [problem for problem in self.data.train if fits(trainer, problem)]
         if self.data.train and not problems:
-            raise ValueError(f"no training prompt leaves room for --gen-length {s.gen_length}")
+            raise ValueError(f"no training prompt leaves room for --gen-length {self.s.gen_length}")
+        return problems
+
+    def announce_and_claim_folder(self, trainer: Any, usable: int) -> None:
+        """`usable` counts the training problems that fit."""
+        s = self.s
         if s.muon and not s.resume and not trainer.optimizer.stacks:
             raise ValueError("--muon needs a model with `blocks` to train: pass --no-muon")
 
@@ -195,7 +198,7 @@ class Run:
             "versions": {name: importlib.metadata.version(name) for name in packages},
         }
         if not s.ask:
-            show.announce(trainer, self.summary, self.data, usable=len(problems))
+            show.announce(trainer, self.summary, self.data, usable)
 
         self.state.lora = getattr(trainer.model, "lora", None)
         self.state.base = origins.fingerprint(trainer.model)
@@ -203,7 +206,6 @@ class Run:
         gather(None)  # Every rank has read the checkpoint before the first one replaces it.
         if not (s.resume or s.eval_only or s.check or s.ask):
             self.save(trainer)  # From here on, --resume works.
-        return problems
 
     # ---- The weights ----
 
