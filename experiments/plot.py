@@ -143,7 +143,9 @@ def draw_runs(logs: dict[str, Log], panels: list[str]) -> Any:
             if name in COMPANIONS:
                 companion = log.curve(COMPANIONS[name])
                 draw_curve(axis, smoothed(companion), color=colour, linestyle="--")
-    axes[0].legend()
+
+    handles, labels = axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     return figure
 
 
