@@ -180,7 +180,7 @@ MARKUP: list[tuple] = [
     (r"(?<!\\)\$([^$]*)(?<!\\)\$", r" \1 "),  # $x$ -> x
     (r" +", " "),
     (r"\.\.\.", "…"),  # 0.3... is not 0.3
-    (r"^[ #]+|[ .,>]+$", ""),  # a full stop, or what is left of a tag
+    (r"^ |[ .>]+$", ""),  # a full stop, or what is left of a tag
     (r"\{([^{}]*)\\over(?![a-z])([^{}]*)\}", r"\\frac{\1}{\2}"),  # {3\over4} -> \frac{3}{4}
     (r"\\frac ?(\d)", r"\\frac{\1}"),  # \frac34 -> \frac{3}4
     (r"(\\frac\{[^{}]*\}) ?(\d)", r"\1{\2}"),  # \frac{3}4 -> \frac{3}{4}
@@ -188,6 +188,7 @@ MARKUP: list[tuple] = [
 
 # These read a meaning into the text, which Countdown must not do.
 MEANING: list[tuple] = [
+    (r"^#+ ?| ?,$", ""),  # #### 18, -> 18
     (r"^(?=.*([$€£¥]))", lambda sign: f"{CURRENCIES[sign[1]]}: "),  # -$7 -> dollars: -$7
     (r"\\?[$€£¥] ?", ""),
     (r"(?<=\d) \(((?:[A-Za-z /.'])+(?:-[a-z]{3,})*\^?[23]?)\)$", r" \1"),  # 9 (kg) -> 9 kg
@@ -248,11 +249,11 @@ CHANGES_VALUE = re.compile(
 WORD = r"[^\W\d_]+(?:[-'’][^\W\d_]+)*"
 SENTENCE = re.compile(
     rf"""
-    (?P<lead> (?: (?=[^ ][^ =]) {WORD} (?: [ ]?[:=] | , | [ ][a-z][ ]is )? [ ] )*    # The value of x is
-              (?! [+*/^] | -[ ] ) | )                                          # but not `by + 2`
+    (?P<lead> (?: (?=[^ ][^ =]) {WORD} (?: [ ]?[:=] | , | [ ][a-z][ ]is )? [ ] )*
+              (?! [+*/^] | -[ ] ) | )                  # `The value of x is`, but not before `+ 2`
     (?P<value> .*? )
-    (?P<tail> (?: (?<=[\d)}}\]]) | (?<=\\pi) ) (?= ,?[ ] )                     # after a number,
-              (?: (?: [.,]?[ ] | / ) {WORD} (?: \^?[23] | \^\{{[23]\}} )? )+ \.? | )    # cm^2/s
+    (?P<tail> (?: (?<=[\d)}}\]]) | (?<=\\pi) ) (?= ,?[ ] )    # after a number, words such as cm^2/s
+              (?: (?: [.,]?[ ] | / ) {WORD} (?: \^?[23] | \^\{{[23]\}} )? )+ \.? | )
     """,
     re.VERBOSE,
 )

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from spg_support import grader
-from tasks import TASKS
+from spg_support.rows import parse_gsm8k, parse_math
+from tasks import TASKS, read_problems
 
 ANSWERS = Path(__file__).parent / "answers"
 SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
@@ -243,6 +244,22 @@ def test_a_solution_whose_box_lacks_braces_is_refused(solution):
         grader.reference_in(solution)
 
 
+@pytest.mark.parametrize(
+    ("file", "parse", "right", "wrong"),
+    [
+        ("faults/rounded_reference", parse_gsm8k, r"\frac{2}{3}", "0.6667"),
+        ("faults/semicolon_answers", parse_math, "12, 9", "9, 12"),
+        ("reports/float_noise_a", parse_gsm8k, "1234567.1", "1234567.11"),
+        ("reports/float_noise_b", parse_gsm8k, "3.3", "3.3000001"),
+        ("reports/two_boxes", parse_math, "6, -4", "6"),
+    ],
+)
+def test_a_reference_from_a_file(file, parse, right, wrong):
+    [problem] = read_problems(str(ANSWERS.parent / f"{file}.jsonl"), parse)
+    assert is_right(right, problem["answer"], problem["question"])
+    assert not is_right(wrong, problem["answer"], problem["question"])
+
+
 # ---- The puzzles ----
 
 
@@ -253,7 +270,7 @@ def countdown_reward(answer, numbers=(3, 5, 7), target=22):
 def test_countdown_with_words():
     right = ["3*5+7\n= 15+7\n= 22", "3*5+7, which is 22", "Using 3, 5 and 7: 3*5+7", "22 = 3*5+7"]
     right += ["The expression is 7 + 5 x 3 = 22.", "3*5+7 to get 22", r"\boxed 3 * 5 + 7"]
-    right += ["**3*5+7**", r"$\boxed{3 \times 5 + 7} = 22$"]
+    right += ["**3 × 5 + 7**", r"$\boxed{3 \times 5 + 7} = 22$"]
     assert [answer for answer in right if countdown_reward(answer) != 1] == []
 
     wrong = ["3*5+7 squared", "twice 3*5+7", "sqrt(3*5+7)", "3+5+7 or 3*5+7", "3*5+7%"]
