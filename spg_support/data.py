@@ -189,10 +189,10 @@ def find_header(text: str, parse: Parser) -> Header:
     return max(ranked, key=lambda pair: pair[0])[1]
 
 
-def table_cells(text: str, header: Header) -> Iterator[tuple[list[str], list[str]]]:
+def table_cells(lines: Iterator[str], header: Header) -> Iterator[tuple[list[str], list[str]]]:
     """Each row's names and cells. A title, a header and a blank row count, but have no cells."""
     csv.field_size_limit(MAX_LINE)  # so that a long cell meets our own limit, and its message
-    lines = islice(lines_of(text), header.lines_above, None)
+    lines = islice(lines, header.lines_above, None)
     table = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
 
     yield from [([], [])] * header.lines_above
@@ -213,7 +213,7 @@ def table_cells(text: str, header: Header) -> Iterator[tuple[list[str], list[str
 
 
 def table_rows(text: str, header: Header) -> Iterator[Row | None]:
-    for names, cells in table_cells(text, header):
+    for names, cells in table_cells(lines_of(text), header):
         yield Row(zip(names, cells), header.delimiter) if cells else None
 
 
@@ -228,20 +228,26 @@ NAME_FOR_TEXT = re.compile(r"|notes?|comments?|remarks?|source")
 def first_spill(text: str, header: Header, unused: set[str]) -> int | None:
     """The first row in which a number may have spilt into the next cell."""
     # Where such a comma parts two cells, with no quote or space between, the mark opens a cell.
-    marked = THOUSANDS.sub(r"\g<0>" + MARK, text)
-    narrowest = min(len(cells) for _, cells in table_cells(marked, header) if cells)
+    marked = (THOUSANDS.sub(r"\g<0>" + MARK, line) for line in lines_of(text))
 
+    widths = {}  # by row
+    marked_rows = []
     neighbours: dict[str, dict[int, str]] = defaultdict(dict)  # by column, and then by row
     for number, (names, cells) in enumerate(table_cells(marked, header), start=1):
-        # A spill makes its row longer than the others...
-        if len(cells) > narrowest and any(cell.startswith(MARK) for cell in cells):
-            return number
-
-        # ...or it fills a cell that was left out, in a column that the parser does not read.
+        widths[number] = len(cells)
+        if any(cell.startswith(MARK) for cell in cells):
+            marked_rows.append(number)
         for name, next_name, next_cell in zip(names, names[1:], cells[1:]):
             if name not in unused and next_name in unused:
                 neighbours[next_name][number] = next_cell
 
+    # A spill makes its row longer than another...
+    narrowest = min(width for width in widths.values() if width)
+    for number in marked_rows:
+        if widths[number] > narrowest:
+            return number
+
+    # ...or it fills a cell that was left out, in a column that the parser does not read.
     for name, column in neighbours.items():
         suspects = [row for row, cell in column.items() if is_suspect(cell)]
         if suspects and not holds_numbers(name, list(column.values())):

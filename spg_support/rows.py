@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -190,8 +191,8 @@ GIVE_THE_RESULT = r"give a short, complete result: alone, after ####, or in \box
 def parse_gsm8k(row: Fields) -> Problem:
     """A question whose answer is one number."""
     problem = question_and_answer(row)
-    if not problem:
-        return {}
+    if not problem or re.fullmatch("[0-9]{1,20}", problem["answer"]):  # the usual, and quick
+        return problem
 
     # A reference does not hedge, so more may stand beside it than beside a model's answer.
     result = result_of(problem["answer"])
@@ -216,13 +217,15 @@ def parse_math(row: Fields) -> Problem:
     answer = problem["answer"]
     if len(WORD.findall(answer)) >= 3 and len(NUMBER.findall(result_of(answer))) > 1:
         raise ValueError(f"the answer {answer!r:.60} has more than one number; {GIVE_THE_RESULT}")
-
-    reference = reference_of(problem)
-    reply = rf"<answer>\boxed{{{reference}}}</answer>"
-    if not grader.is_correct(reply, reference, problem["question"]):
+    if not is_gradable(reference_of(problem)):
         fault = "would not be graded correct against itself"
         raise ValueError(f"the answer {answer!r:.60} {fault}; {GIVE_THE_RESULT}")
     return problem
+
+
+@lru_cache(maxsize=4096)  # A large file has the same answers again and again.
+def is_gradable(reference: str) -> bool:
+    return grader.is_correct(rf"<answer>\boxed{{{reference}}}</answer>", reference)
 
 
 def reference_of(problem: Problem) -> str:
