@@ -3,22 +3,19 @@
 Such a model predicts the tokens behind masks. It writes by starting from all masks and revealing
 a few tokens at each step, which is called denoising.
 
-A policy gradient needs log pi(x), the log-probability that the model writes the completion x. Here
-pi(x) is a mean over every order in which x could be revealed, which is out of reach. But by masking
-x again, and seeing how well the model restores it, we can estimate a floor and a ceiling: the
-evidence lower bound (ELBO) and the evidence upper bound (EUBO).
+A policy gradient needs log pi(x), the log-probability that the model writes the completion x. We
+take pi(x) to be the mean over every order in which x could be revealed, which is out of reach. But
+by masking x again, and seeing how well the model restores it, we can estimate a floor and a
+ceiling: the evidence lower bound (ELBO) and the evidence upper bound (EUBO).
 
     ELBO(x)  <=  log pi(x)  <=  EUBO(x) + a constant
 
-Raising a floor lifts what stands on it, so good completions get their ELBO raised. But lowering a
-floor need not lower anything: the ELBO can fall while log pi stays put. So bad completions get
-their ceiling, the EUBO, pushed down, in practice mixed with some ELBO. That is the sandwich.
+Raise a floor far enough, and it lifts what stands on it. So good completions get their ELBO raised.
+But lowering a floor need never lower anything. So bad completions get their ceiling, the EUBO,
+pushed down, in practice mixed with some ELBO. That is the sandwich.
 
 A constant has no gradient, so we drop it. The EUBO's own value may then lie below log pi. What
 survives is its gradient, which is that of a true ceiling, and training uses nothing but gradients.
-
-That is the theory. In practice SPG estimates both bounds roughly, from a few masks, so its loss is
-modelled on the bounds and is not itself proved to be one.
 
     1. The idea        you have just read it
     2. The recipe      the method's settings, with the paper's values
@@ -27,7 +24,7 @@ modelled on the bounds and is not itself proved to be one.
     5. The loss        how we get those guesses, the advantages, and the sandwich
     6. The sampler     how the model writes
     7. Algorithm 1     sample, reward, update
-    8. The model       LLaDA-8B with a LoRA adapter, and a tiny one that learns Sudoku on a CPU
+    8. The model       LLaDA-8B, an open model of this kind, and a tiny one for a CPU
     9. The command     `python spg.py --task sudoku`, with scores, logs and checkpoints
 
 Only part 9 needs our other files. Copy this one alone, bring a reward, and `Trainer` trains on it.
@@ -88,7 +85,7 @@ class Recipe:
     prompts: int = flag("method", 16, "prompts per round", least=1, most=10_000)
     group_size: int = flag("method", 6, "g: completions per prompt", least=2, most=1000)
     updates: int = flag("method", 4, "mu: optimiser steps per round", least=1, most=1000)
-    seed: int = flag("method", 0, "fixes the initial weights, prompts, rollouts and masks")
+    seed: int = flag("method", 0, "fixes the prompts, rollouts, masks, and a command's new model")
 
     # The loss (parts 3 to 5). Both bounds are estimated from m copies of a completion, each with
     # other tokens masked. The larger beta is, the more the EUBO goes by the one copy that the model
@@ -104,7 +101,7 @@ class Recipe:
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
     warm_steps: int = flag("model", 0, "steps that `warm_start` imitates a teacher for", most=1e7)
 
-    # The sampler (part 6). It writes block by block, so steps are rounded to as many for each.
+    # The sampler (part 6). It writes in blocks, and rounds the steps so that each gets as many.
     gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1, most=32_768)
     block_length: int = flag("sampler", 32, "B: tokens per block", least=1, most=32_768)
     denoise_steps: int = flag("sampler", 0, "steps per completion; 0 means L / 2")
@@ -113,7 +110,7 @@ class Recipe:
     random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
     cache: bool = flag("sampler", False, "much faster, approximate rollouts; tests never use it")
 
-    # Memory. These change the result only by rounding.
+    # Memory. A pass holds at least one completion. These change the result only by rounding.
     batch_tokens: int = flag("memory", 8192, "the most tokens in one backward pass")
     rollout_tokens: int = flag("memory", 16384, "the most in one forward pass of the sampler")
 
@@ -169,9 +166,10 @@ def block_masks(
         masked lightly      some or all masked  all masked
 
     The imitation is loose. The holes fall at random, and earlier blocks get a few, as a
-    regulariser. As a heuristic, the later blocks are scored too, since one pass predicts them all.
+    regulariser. And the bounds will *score* every masked token, which means that they use the
+    model's guess at it. That includes the later blocks, which are often most of the masks.
 
-    LLaDA writes eight blocks. With just one block, as on a laptop, this is `random_masks`.
+    LLaDA writes eight blocks. With one block, as the tiny model has, this is `random_masks`.
 
     Departure: we choose each block equally often. The authors' code favours the early ones.
     """
@@ -203,21 +201,25 @@ def block_masks(
 #     log pi  >=  E[ log p_1 ]          +  E[ log p_2 ]                 the ELBO
 #     log pi  <=  log E[ p_1^2 ] / 2    +  log E[ p_2^2 ] / 2           the EUBO, with beta = 2
 #
-# Now each token has a term of its own, which needs no whole order. It needs only to know which
-# tokens were still hidden when that one was revealed, and that is a mask. With n tokens the
-# exponent is beta = n, and a smaller one costs the constant of part 1.
+# With n tokens, Hoelder's inequality does the same with the exponent beta = n. A smaller beta adds
+# a constant, which depends on n and beta but not on the model (the paper's Theorem 1).
 #
-# So we draw masks in place of orders. In a masked copy of a completion of n tokens:
+# Now each token has a term of its own, which needs no whole order. It needs only to know which
+# tokens were still hidden when that one was revealed, and that is a mask. So we draw masks in place
+# of orders. In a masked copy of a completion of n valid tokens:
 #
 #     M_i   is 1 if token i is masked, and else 0
 #     p_i   is the probability that the model gives to the true token i
-#     w     is n / (the number masked), which scales the masked tokens up to stand for all n
+#     w     is n / k, where k is the number masked
 #
-# E is now the mean over masks, which we estimate from the m copies. The proof is for random masks.
-# Block masks give it up, to follow the sampler that we really use.
+# Why w? An order passes through n masks, and from one with k holes, each hole is the next to be
+# filled with chance 1 / k. So the weight w M_i turns a mean over masks into the mean over orders.
 #
-# The paper defines the bounds, but not how to estimate them, so there we follow the authors' code.
-# Our estimates are per token: an average over i, where the equations have a sum.
+# From here on E is the mean over masks, which we estimate from the m copies. We do so as the
+# authors' code does, and per token: an average over i, where the equations have a sum.
+#
+# That is the theory, for random masks and random orders. Our sampler's order is not random, and
+# block masks follow it. So SPG's loss is modelled on the bounds, and is not proved to be one.
 #
 # Both take N completions at once, each filled out to L tokens, and return a value for each, (N,):
 #
@@ -255,7 +257,7 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     the best copy holds up. Say that two copies mask a token, and the model gives it p = 0.9 in one
     and 0.1 in the other. Leaving w aside:
 
-                          the token's term                        the gradient's split
+                          the token's term                        each copy's pull on it
         ELBO              (log 0.9 + log 0.1) / 2      = -1.20    50 : 50
         EUBO, beta = 1    log((0.9 + 0.1) / 2)         = -0.69    90 : 10
         EUBO, beta = 2    log((0.81 + 0.01) / 2) / 2   = -0.45    99 : 1
@@ -478,7 +480,7 @@ def spg_loss(
     """SPG's loss, for one part of a batch. There is no critic, importance ratio or KL term."""
     s = update.settings
 
-    # A completion with A = 0 gives no gradient, so we spare it the forward pass, and the log.
+    # A completion with A = 0 gives no gradient, so we skip it, also in the statistics.
     batch = [completion for completion in batch if completion.advantage != 0]
     if not batch:
         return torch.zeros(()), {}
@@ -501,7 +503,7 @@ def spg_loss(
 def sandwich_loss(
     logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
 ) -> Tensor:
-    """To recap: the same loss in four lines, for a batch that is masked and scored already."""
+    """A recap in four lines, for the tutorial and for you to borrow. `Trainer` does not call it."""
     lower = elbo(logp, is_masked, is_valid)
     upper = eubo(logp, is_masked, is_valid, beta)
     lengths = is_valid.sum(dim=-1)
@@ -524,7 +526,7 @@ Advantage = Callable[[Tensor], Tensor]
 #     step 4    a b c d   e f g h
 #
 # All of its randomness comes from uniform numbers between 0 and 1, which each row draws beforehand
-# from a seed of its own. So a completion does not depend on which others share its batch.
+# from its own seed, if we give `seeds`. So a completion does not depend on the rest of its batch.
 
 
 def draw(
@@ -549,7 +551,7 @@ def draw(
         total = ends[..., -1:]  # 1, but for rounding
         tokens = torch.searchsorted(ends, uniforms[..., None] * total, right=True).squeeze(-1)
 
-        # With NaN probabilities that search gives V. Stay in range, so that we live to report them.
+        # With NaN probabilities that search gives V. Stay in range, so `write_block` can report it.
         tokens = tokens.clamp(max=logp.shape[-1] - 1)
 
     confidence = logp.gather(-1, tokens[..., None]).squeeze(-1)
@@ -628,17 +630,17 @@ def generate(
 ) -> Tensor:
     """Write a completion of L = gen_length tokens for each of N prompts. -> (N, L)"""
     L = gen_length
-    steps = steps_per_block(L, denoise_steps, block_length)
+    block_steps = steps_per_block(L, denoise_steps, block_length)
 
     # Each row starts as its prompt, followed by L masks.
     ids, is_real = lay_out(model, prompts, [[] for _ in prompts], L)  # (N, T)
     prompt_width = ids.shape[1] - L
 
     # Each step and token gets two uniform numbers: one for the guess, and one for `random_order`.
-    uniforms = torch.empty(len(prompts), steps, L, 2)
+    uniforms = torch.empty(len(prompts), block_steps, L, 2)
     for row in range(len(prompts)):
         generator = torch.Generator().manual_seed(seeds[row]) if seeds else None
-        uniforms[row] = torch.rand(steps, L, 2, generator=generator)
+        uniforms[row] = torch.rand(block_steps, L, 2, generator=generator)
     uniforms = uniforms.to(ids.device)
 
     for start in range(0, L, block_length):
@@ -751,24 +753,24 @@ def gather(items: list) -> list:
 
 progress = partial(tqdm, disable=RANK > 0, mininterval=1)  # Only the first rank shows bars.
 
-Figures = list[tuple[str, list[float]]]  # statistics for the log: names, with their values
+Stats = list[tuple[str, list[float]]]  # statistics for the log: names, with their values
 
 
-def mean_figure(figures: Figures, wanted: str) -> float | None:
+def mean_stat(stats: Stats, wanted: str) -> float | None:
     """The mean of a statistic. None if it has no finite one, since the log's JSON has no NaN."""
-    values = [value for name, some in figures if name == wanted for value in some]
+    values = [value for name, some in stats if name == wanted for value in some]
     if values and math.isfinite(sum(values)):
         return fmean(values)
     return None
 
 
-def round_metrics(batch: list[Completion], figures: Figures, g: int) -> dict[str, Any]:
+def round_metrics(batch: list[Completion], stats: Stats, g: int) -> dict[str, Any]:
     """Sum up a round for the log."""
     rewards = [completion.reward for completion in batch]
     metrics: dict[str, Any] = {"reward": fmean(rewards)}
-    reported = [name for name, _ in figures]  # A loss of your own may report others than ours.
+    reported = [name for name, _ in stats]  # A loss of your own may report others than ours.
     for name in dict.fromkeys(["grad_norm", "elbo", "eubo", *reported]):
-        metrics[name] = mean_figure(figures, name)
+        metrics[name] = mean_stat(stats, name)
     metrics["completion_length"] = fmean(len(completion.tokens) for completion in batch)
     metrics["correct"] = fmean(completion.is_correct for completion in batch)
 
@@ -776,7 +778,7 @@ def round_metrics(batch: list[Completion], figures: Figures, g: int) -> dict[str
     groups = [rewards[start : start + g] for start in range(0, len(rewards), g)]
     metrics["no_signal"] = fmean(len(set(group)) == 1 for group in groups)
 
-    norms = [values[0] for name, values in figures if name == "grad_norm"]
+    norms = [values[0] for name, values in stats if name == "grad_norm"]
     metrics["skipped_updates"] = sum(math.isnan(norm) for norm in norms)
     return metrics
 
@@ -892,7 +894,7 @@ class Trainer:
             completion.advantage = advantage
         return batch
 
-    def update(self, batch: list[Completion], round: int, number: int, lr: float) -> Figures:
+    def update(self, batch: list[Completion], round: int, number: int, lr: float) -> Stats:
         """Take one optimiser step. Returns statistics for the log."""
         s = self.settings
         weights = list(self.weights.values())
@@ -903,13 +905,13 @@ class Trainer:
         for weight in weights:
             weight.grad = torch.zeros_like(weight)
         losses = []
-        figures = []
+        stats = []
         for part in cut_to_fit(batch, s.gen_length, s.batch_tokens // s.copies):
             loss, statistics = self.loss(self.model, part, this_update)
             if loss.requires_grad:  # It does not, if all of the part's advantages are 0.
                 loss.backward()
             losses.append(loss.item())
-            figures += [(name, values.tolist()) for name, values in statistics.items()]
+            stats += [(name, values.tolist()) for name, values in statistics.items()]
         if RANKS > 1:
             for weight in weights:
                 dist.all_reduce(weight.grad)
@@ -925,7 +927,7 @@ class Trainer:
             self.optimizer.step()
 
         logged_norm = norm if is_finite else math.nan
-        return [("grad_norm", [logged_norm]), *gather(figures)]
+        return [("grad_norm", [logged_norm]), *gather(stats)]
 
     def run_round(self, problems: list[Problem], round: int) -> dict[str, Any]:
         """Sample one batch and learn from it. Returns the round's metrics."""
@@ -939,12 +941,12 @@ class Trainer:
 
         # Make mu updates on that one batch. All but the first are a little off-policy, since the
         # weights have moved since it was sampled. SPG does not correct for that.
-        figures = []
+        stats = []
         for number in range(s.updates):
-            figures += self.update(batch, round, number, lr)
+            stats += self.update(batch, round, number, lr)
 
         self.rollouts = sorted(gather(batch), key=lambda completion: completion.index)
-        metrics = round_metrics(self.rollouts, figures, s.group_size)
+        metrics = round_metrics(self.rollouts, stats, s.group_size)
         return {"round": round, **metrics, "seconds": time.perf_counter() - began}
 
     def rounds(self, problems: list[Problem], done: int = 0) -> Iterator[dict[str, Any]]:
@@ -1006,7 +1008,7 @@ def warm_start(
     s = trainer.settings
     L = s.gen_length
 
-    # A second trainer works on the same model, with an optimiser of its own.
+    # A second trainer works on the same model, and its `__post_init__` makes a new optimiser.
     plain = replace(s, copies=1, light_masking=0, max_grad_norm=1)
     student = replace(trainer, settings=plain, loss=partial(spg_loss, masker=random_masks))
 
@@ -1031,8 +1033,8 @@ def warm_start(
         falling = 4 * (1 - step / s.warm_steps)
         lr = peak_lr * min(rising, 1, falling)
 
-        figures = student.update(batch[RANK::RANKS], round=0, number=step, lr=lr)
-        bar.set_postfix(elbo=mean_figure(figures, "elbo"), refresh=False)
+        stats = student.update(batch[RANK::RANKS], round=0, number=step, lr=lr)
+        bar.set_postfix(elbo=mean_stat(stats, "elbo"), refresh=False)
 
 
 # ---- 8. The model ----
@@ -1140,6 +1142,7 @@ class Layer(nn.Module):
         attended = self.attend(self.attn_norm(x), cos, sin, is_real, cache)
 
         # From here on each position is on its own, so we can drop those that are not wanted.
+        # With k places in `at`, that leaves (k, D).
         x = x[at] + self.attn_out(attended[at])
         return x + self.feed_forward(self.ff_norm(x))
 
@@ -1243,7 +1246,10 @@ ARCHITECTURE = {
 
 
 def load_tokenizer(folder: Path, keep_template: bool) -> Any:
-    """A LLaDA's tokenizer, with a template that prompts the model as it was trained."""
+    """A LLaDA's tokenizer, with a template that prompts the model as it was trained.
+
+    A base model gets plain text, unless `keep_template` says that it has since been tuned to chat.
+    """
     # The import takes seconds, which the tiny model is spared.
     from transformers import PreTrainedTokenizerFast
 
@@ -1295,7 +1301,7 @@ def load_llada(
 ) -> tuple[Network, Any]:
     """A frozen LLaDA and its tokenizer, from a folder or the Hugging Face Hub.
 
-    Departure: the authors train on a base of 4 bits. On a GPU, ours is in bf16.
+    Departure: the authors quantise the base to 4 bits. On a GPU, ours is in bf16.
     """
     from huggingface_hub import snapshot_download
 
@@ -1387,7 +1393,7 @@ TINY_CONFIG = {
 
 
 class TinyTokenizer:
-    """One token for each answer tag and printable ASCII character. All others become token 0."""
+    """One token for each answer tag and printable ASCII character. All others are read as "?"."""
 
     tokens = ["?", "<mask>", "<eos>", "<answer>", "</answer>", *map(chr, range(32, 127))]
 
@@ -1414,16 +1420,20 @@ def tiny_model() -> Network:
 
 
 # ---- 9. The command ----
-# A real run also needs flags, data files, tests and checkpoints. `run_spg` is one such run, from
-# start to end. The short functions after it are only ways in:
+# `Trainer(...).learn(problems)` is all that training takes. A real run also wants flags, data
+# files, tests and checkpoints. `run_spg` is one such run, from start to end, and the short
+# functions after it are only ways in:
 #
-#     main     for `python spg.py`, which trains on one of the paper's four tasks in tasks.py
-#     train    the same command, for a script that brings its own task, model or loss
-#     fit      for a notebook, with keywords in place of flags
-#     load     trains nothing, but gives back the model of a stored run
+#     main     python spg.py --task sudoku      one of the paper's four tasks
+#     train    spg.train(my_task)               the same command, from a script of your own
+#     fit      spg.fit(my_task, rounds=50)      from a notebook, with keywords in place of flags
+#     load     spg.load("runs/mine")            no run, but the model that an earlier one trained
+#
+# These take a `Task` of tasks.py. Besides a prompt and a reward it has data, default settings, and
+# for the tiny model an easier version of itself and a teacher.
 #
 # The bookkeeping is in spg_support/. Each function imports what it needs from there, so that the
-# rest of this file works alone. You need not open it:
+# rest of this file works alone:
 #
 #     flags    chooses each setting: as given, else a stored run's, else the task's, else the
 #              paper's. A task has a second set of defaults for the tiny model
@@ -1450,7 +1460,7 @@ class Settings(Recipe):
     adapter: str = flag("model", "", "start from the LoRA weights in this folder, in PEFT's format")
     from_run: str = flag("model", "", "start from the best weights of the run in this folder")
     last: bool = flag("model", False, "with --from-run, take its last weights instead")
-    first: bool = flag("model", False, "or a tiny run's weights from just after its warm start")
+    first: bool = flag("model", False, "with --from-run, take its weights from before any RL")
 
     # The data. Validation problems choose the best round, and test problems give the score.
     train_data: str = flag("run", "", "JSONL, JSON, CSV or TSV file in place of the training set")
@@ -1509,7 +1519,7 @@ def run_spg(
     s: Settings,
     on_round: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    """Test, train, and test again. `task` is a `Task` of tasks.py. Returns the run's summary."""
+    """Test, train, and test again. With no `model`, it makes one. Returns the run's summary."""
     from spg_support import check, launch, show
     from spg_support.muon import Muon
     from spg_support.run import Run
@@ -1522,27 +1532,32 @@ def run_spg(
         s.model = s.model or LLADA
 
     with launch.launched(s, task, has_own_model) as device:
-        # 1. Open the run's folder. With --resume, --from-run or --adapter we have stored weights.
+        # 1. Open the run's folder, and find any weights of --resume, --from-run or --adapter.
         run = Run(s, task.name, custom, has_own_model)
-        has_stored_weights = run.origin is not None
-        starts_from_noise = s.tiny and not has_own_model and not has_stored_weights
+
+        # Without those, the tiny model starts from noise, and needs a teacher before it can learn.
+        starts_from_noise = s.tiny and not has_own_model and not run.has_stored_weights
         needs_warm_start = starts_from_noise and task.can_teach() and s.warm_steps > 0
 
         # 2. Load the data. It comes early, so that a fault in a file does not wait for LLaDA.
         data = run.load_data(task, needs_warm_start)
-        task = task.with_preamble(data.preamble)  # text before each prompt: Sudoku's examples
 
-        # 3. Make the model, and give it the stored weights or a warm start.
+        # LLaDA's Sudoku prompts begin with worked examples, which come from the training set.
+        task = task.with_preamble(data.preamble)
+
+        # 3. Make the model and its trainer.
         with launch.seeded(s.seed):
             if model is None:
                 model, tokenizer = make_model(s, run.lora, device)
         make_optimizer = Muon if s.muon else adamw
         trainer = Trainer(task, model, tokenizer, s, loss, advantage, make_optimizer)
-        if has_stored_weights:
-            run.restore(trainer)
+        if run.has_stored_weights:
+            run.load_weights(trainer)
+
+        # 4. Say what we are about to do, and teach a new model the form of an answer.
         problems = run.problems_that_fit(trainer)  # A prompt may be too long for the model.
         run.announce_and_claim_folder(trainer, len(problems))
-        show.plan(s, steps_per_block)  # It prints the steps that each block really gets.
+        show.plan(s, steps_per_block)
         if needs_warm_start:
             warm_start(trainer, problems, task.teacher(problems))
 
@@ -1554,11 +1569,11 @@ def run_spg(
         if s.eval_only:
             return run.test_after(trainer)
 
-        # 4. Test the starting weights. They count as the best, until a round validates better.
+        # 5. Test the starting weights. They count as the best, until a round validates better.
         run.test_before(trainer)
 
-        # 5. Run the rounds.
-        first_group = show.FirstGroup(trainer, is_wanted=run.rounds_done == 0)
+        # 6. Run the rounds.
+        first_group = show.FirstGroup(trainer, run.rounds_done, is_spg=loss is spg_loss)
         for metrics in trainer.rounds(problems, run.rounds_done):
             round = metrics["round"]
             is_last = round == s.rounds
@@ -1572,7 +1587,7 @@ def run_spg(
             if on_round and RANK == 0:
                 on_round(dict(metrics))
 
-        # 6. Test the best weights. Departure: the paper chooses them on the test set.
+        # 7. Test the best weights. Departure: the paper chooses them on the test set.
         run.return_to_best(trainer)
         return run.test_after(trainer)
 

@@ -166,14 +166,16 @@ def draw(elbo_gaps: Tensor, eubo_gaps: Tensor, path: Path) -> None:
     left.axvline(L, color="grey", linestyle=":")
     left.set_title(f"The EUBO is a sure bound from β = {L}")
     left.set(xlabel="β", ylabel="bound − log π (nats)", ylim=(-2.7, None))
-    left.legend(loc="lower right")
+    left.legend(loc="lower right", fontsize="small")
 
     for axis, bound in zip(others, BOUNDS):
-        for name, values in push_down(bound).items():
+        paths = push_down(bound)
+        for name, values in paths.items():
             axis.plot(values, color=COLOURS[name], label=name)
-        axis.set_title(f"Lowering the {bound} (β = 1.5)")
+        pi = paths["log π"].exp()
+        axis.set_title(f"Lowering the {bound}: π goes {pi[0]:.2f} → {pi[-1]:.2f}")
         axis.set(xlabel="gradient steps", ylabel="nats", ylim=(-3.5, -0.4), xticks=range(0, 21, 5))
-        axis.legend(loc="lower right")
+        axis.legend(loc="lower right", title="β = 1.5")
 
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)

@@ -133,7 +133,7 @@ def evaluate(task: Task, s: spg.Settings, tests: list[Test], device: str) -> lis
     model, tokenizer = spg.make_model(replace(s), run.lora, device)
     trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
     if run.origin:
-        run.restore(trainer)
+        run.load_weights(trainer)
     if max(test.length for test in tests) >= model.context:
         raise ValueError(f"--lengths must be below the model's context of {model.context} tokens")
 

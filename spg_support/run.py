@@ -74,6 +74,7 @@ class Run:
             self.origin = origins.Origin(f"--resume: {s.out}", self.state, lora, read_weights)
         else:
             self.origin = origins.of_start(s, has_own_model)
+        self.has_stored_weights = self.origin is not None
         self.lora = self.origin.lora if self.origin else None
 
         # Weights have seen what their origin has. Of a program's own model, we know nothing.
@@ -167,7 +168,7 @@ class Run:
                 raise ValueError(f"--eval-limit {s.eval_limit} is below {source}")
         return self.data
 
-    def restore(self, trainer: Any) -> None:
+    def load_weights(self, trainer: Any) -> None:
         """Give the trainer the origin's weights. Only a checkpoint has an optimiser's state too."""
         assert self.origin is not None
         self.origin.copy_into(trainer.model)

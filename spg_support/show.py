@@ -233,11 +233,12 @@ class Scoring:
 class FirstGroup:
     """Shows the method once, on the first group with signal. Until then it watches the loss."""
 
-    def __init__(self, trainer: Any, is_wanted: bool) -> None:
+    def __init__(self, trainer: Any, rounds_done: int, is_spg: bool) -> None:
         self.trainer = trainer
+        self.is_spg = is_spg  # We do not know what another loss does with its bounds.
         self.loss = trainer.loss
         self.scorings: dict[int, Scoring] = {}  # by a completion's index
-        self.is_waiting = is_wanted and RANK == 0
+        self.is_waiting = rounds_done == 0 and RANK == 0
         if self.is_waiting:
             trainer.loss = self.watched_loss
 
@@ -290,7 +291,10 @@ class FirstGroup:
             for copy in scoring.copies[:4]:
                 panels.append(Panel(label, pieces_of(self.trainer, c.tokens, copy), finished))
             bounds = f"ELBO {scoring.elbo:.2f} and EUBO {scoring.eubo:.2f} per token"
-            verdicts.append(f"For {label}, with {bounds}, we {fate}.")
+            if self.is_spg:
+                verdicts.append(f"For {label}, with {bounds}, we {fate}.")
+            else:
+                verdicts.append(f"The loss gives {label} {bounds}.")
             if scoring.eubo < scoring.elbo:
                 verdicts.append("  Its EUBO is lower: a noisy estimate, and without its constant.")
 

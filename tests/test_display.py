@@ -58,6 +58,7 @@ def test_the_group_that_is_shown_is_the_one_that_was_trained_on(tmp_path, capsys
     run("--tiny", "--warm-steps", 30, "--out", tmp_path, loss=loss)
     said = capsys.readouterr().out
     assert said.count("One group") == 1
+    assert "we lower" not in said  # That is known only of SPG's own loss.
     group = lines(tmp_path / "completions/00001.jsonl")[:4]
     for row in group:
         assert f"R {row['reward']:5.2f}  A {row['advantage']:+.2f}  {row['completion']}" in said
@@ -65,7 +66,7 @@ def test_the_group_that_is_shown_is_the_one_that_was_trained_on(tmp_path, capsys
     for pick in (max, min):
         index = pick(range(4), key=lambda i: group[i]["advantage"])
         elbo, masks = scored[index]
-        assert f"no. {index + 1}, with ELBO {elbo:.2f}" in said
+        assert f"no. {index + 1} ELBO {elbo:.2f}" in said
         shown = re.findall(rf"  no\. {index + 1} +([^R ].*)", said)
         assert [copy.count("░") for copy in shown] == [sum(mask) for mask in masks]
 
