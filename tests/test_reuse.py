@@ -78,7 +78,8 @@ def test_a_lora_run_keeps_no_first_weights_and_says_so(llada):
 
 
 def test_the_commands_that_a_run_prints_can_be_pasted():
-    flags = "--task countdown --tiny --warm-steps 1 --rounds 1 --prompts 1 --eval-limit 1".split()
+    flags = ["--task=countdown", "--tiny", "--warm-steps=1", "--rounds=1", "--eval-limit=1"]
+    flags.append("--prompts=1")
     process = start(ROOT / "spg.py", *flags, "--out", "my run")
     said, bars = process.communicate()
     assert "reward=" in bars and "\033" not in said + bars
