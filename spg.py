@@ -3,10 +3,10 @@
 Such a model predicts the tokens behind masks. It writes by starting from all masks and revealing
 a few tokens at each step, which is called denoising.
 
-A policy gradient needs log pi(x), the log-probability that the model writes the completion x. We
-take pi(x) to be the mean over every order in which x could be revealed, which is out of reach. But
-by masking x again, and seeing how well the model restores it, we can estimate a floor and a
-ceiling: the evidence lower bound (ELBO) and the evidence upper bound (EUBO).
+A policy gradient needs log pi(x), the log-probability that the model writes the completion x. The
+theory pretends that tokens are revealed in random order. Then pi(x) is a mean over every order,
+which is out of reach. But by masking x again, and seeing how well the model restores it, we can
+estimate a floor and a ceiling: the evidence lower bound (ELBO) and the evidence upper bound (EUBO).
 
     ELBO(x)  <=  log pi(x)  <=  EUBO(x) + a constant
 
@@ -15,7 +15,7 @@ But lowering a floor need never lower anything. So bad completions get their cei
 pushed down, in practice mixed with some ELBO. That is the sandwich.
 
 A constant has no gradient, so we drop it. The EUBO's own value may then lie below log pi. What
-survives is its gradient, which is that of a true ceiling, and training uses nothing but gradients.
+survives is its gradient, in theory that of a true ceiling, and training uses nothing but gradients.
 
     1. The idea        you have just read it
     2. The recipe      the method's settings, with the paper's values
@@ -64,7 +64,7 @@ from tqdm import tqdm
 # ---- 2. The recipe ----
 # Training goes in rounds. A round samples a *group* of completions for each of some prompts, and
 # rewards them. These are its *rollouts*. It then makes a few *updates*, or optimiser steps. A
-# *test* scores the model on problems that it has not trained on.
+# *test* tries the model on problems that it has not trained on.
 #
 # Skim the settings for now, since each is explained in the part that uses it. Read
 # `x = flag(section, 3, help)` as `x = 3`.
@@ -88,7 +88,7 @@ class Recipe:
     seed: int = flag("method", 0, "fixes the prompts, rollouts, masks, and a command's new model")
 
     # The loss (parts 3 to 5). Both bounds are estimated from m copies of a completion, each with
-    # other tokens masked. The larger beta is, the more the EUBO goes by the one copy that the model
+    # a fresh mask. The larger beta is, the more the EUBO goes by the one copy that the model
     # restores best. With omega = 1 bad completions get the EUBO alone, and with 0 the ELBO alone.
     copies: int = flag("method", 2, "m: masked copies of each completion", least=1, most=1000)
     beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6, most=10_000)
@@ -101,7 +101,7 @@ class Recipe:
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
     warm_steps: int = flag("model", 0, "steps that `warm_start` imitates a teacher for", most=1e7)
 
-    # The sampler (part 6). It writes in blocks, and rounds the steps so that each gets as many.
+    # The sampler (part 6). It writes in blocks, and gives each an equal number of steps.
     gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1, most=32_768)
     block_length: int = flag("sampler", 32, "B: tokens per block", least=1, most=32_768)
     denoise_steps: int = flag("sampler", 0, "steps per completion; 0 means L / 2")
@@ -167,7 +167,8 @@ def block_masks(
 
     The imitation is loose. The holes fall at random, and earlier blocks get a few, as a
     regulariser. And the bounds will *score* every masked token, which means that they use the
-    model's guess at it. That includes the later blocks, which are often most of the masks.
+    model's guess at it. That includes the later blocks, although the sampler does not guess those
+    yet: a bound is on the whole completion, and the same pass predicts them anyway.
 
     LLaDA writes eight blocks. With one block, as the tiny model has, this is `random_masks`.
 
@@ -201,19 +202,21 @@ def block_masks(
 #     log pi  >=  E[ log p_1 ]          +  E[ log p_2 ]                 the ELBO
 #     log pi  <=  log E[ p_1^2 ] / 2    +  log E[ p_2^2 ] / 2           the EUBO, with beta = 2
 #
-# With n tokens, Hoelder's inequality does the same with the exponent beta = n. A smaller beta adds
-# a constant, which depends on n and beta but not on the model (the paper's Theorem 1).
+# With n tokens, Hoelder's inequality does the same with the exponent beta = n. But a mean of
+# p^256 rests on the few best orders, which samples seldom find. SPG takes a small beta instead.
+# The price is the constant of part 1, which does not depend on the model (the paper's Theorem 1).
 #
-# Now each token has a term of its own, which needs no whole order. It needs only to know which
-# tokens were still hidden when that one was revealed, and that is a mask. So we draw masks in place
-# of orders. In a masked copy of a completion of n valid tokens:
+# Both bounds have one term for each token. That term needs no whole order, but only which tokens
+# were still hidden when its own was revealed. That is a mask. So we draw masks in place of orders:
 #
+#     k     how many of the n valid tokens are masked, drawn evenly from 1 to n
 #     M_i   is 1 if token i is masked, and else 0
 #     p_i   is the probability that the model gives to the true token i
-#     w     is n / k, where k is the number masked
+#     w     is n / k
 #
-# Why w? An order passes through n masks, and from one with k holes, each hole is the next to be
-# filled with chance 1 / k. So the weight w M_i turns a mean over masks into the mean over orders.
+# Why w? An order takes n steps, and one mask stands for them all: hence the n. Of its k holes, the
+# order would fill just one, while we score all k: hence the 1 / k. So the mean over masks of
+# w M_i f(p_i) is the mean over orders of f(p_i), whether f is a log or a power.
 #
 # From here on E is the mean over masks, which we estimate from the m copies. We do so as the
 # authors' code does, and per token: an average over i, where the equations have a sum.
@@ -257,10 +260,10 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     the best copy holds up. Say that two copies mask a token, and the model gives it p = 0.9 in one
     and 0.1 in the other. Leaving w aside:
 
-                          the token's term                        each copy's pull on it
-        ELBO              (log 0.9 + log 0.1) / 2      = -1.20    50 : 50
-        EUBO, beta = 1    log((0.9 + 0.1) / 2)         = -0.69    90 : 10
-        EUBO, beta = 2    log((0.81 + 0.01) / 2) / 2   = -0.45    99 : 1
+                          the token's term                        its slope in each copy's log p
+        ELBO              (log 0.9 + log 0.1) / 2      = -1.20    0.50 and 0.50
+        EUBO, beta = 1    log((0.9 + 0.1) / 2)         = -0.69    0.90 and 0.10
+        EUBO, beta = 2    log((0.81 + 0.01) / 2) / 2   = -0.45    0.99 and 0.01
 
     So we push a bad token down hardest where the model is likeliest to write it.
 
@@ -503,7 +506,7 @@ def spg_loss(
 def sandwich_loss(
     logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
 ) -> Tensor:
-    """A recap in four lines, for the tutorial and for you to borrow. `Trainer` does not call it."""
+    """A recap in four lines, which docs/tutorial.md uses. `Trainer` does not call it."""
     lower = elbo(logp, is_masked, is_valid)
     upper = eubo(logp, is_masked, is_valid, beta)
     lengths = is_valid.sum(dim=-1)
@@ -570,9 +573,9 @@ def write_block(
 ) -> Tensor:
     """Reveal the columns `block` of each row. ids (N, T) -> (N, T).
 
-    uniforms is (N, steps, B, 2): two numbers for each row, step and place in the block.
+    uniforms is (N, block_steps, B, 2): two numbers for each row, step and place in the block.
     """
-    N, steps, B, _ = uniforms.shape
+    N, block_steps, B, _ = uniforms.shape
 
     # With a cache, the model reuses its work on the text outside the block. Part 8 shows how.
     predict = model.with_cache(block) if cache else model
@@ -581,7 +584,7 @@ def write_block(
     rows = torch.arange(N, device=ids.device)[:, None]  # (N, 1)
     unfilled = torch.arange(B, device=ids.device).repeat(N, 1)  # (N, k)
 
-    for step in range(steps):
+    for step in range(block_steps):
         # Predict. `rows` broadcasts against `unfilled`, so each row is asked about its own places.
         logits = predict(ids, is_real, (rows, block.start + unfilled))  # (N, k, V)
 
@@ -597,7 +600,7 @@ def write_block(
         guesses = guesses[rows, order]
 
         # Keep this step's share. The others are thrown away, to be guessed with more context.
-        share = math.ceil(unfilled.shape[1] / (steps - step))
+        share = math.ceil(unfilled.shape[1] / (block_steps - step))
         kept = unfilled[:, :share]
         ids[rows, block.start + kept] = guesses[:, :share]
         unfilled = unfilled[:, share:]
@@ -668,8 +671,18 @@ def generate(
 
 
 # ---- 7. Algorithm 1 ----
-# The algorithm is `Trainer`, and you may read that first. Before it come the things that it leans
-# on: a task, text to tokens and back, batches that fit in memory, several GPUs, the log, and AdamW.
+#
+#     What it does                                            Where, in `Trainer`
+#     for each round:                                         rounds
+#         draw some problems
+#         sample g completions of each                        roll_out
+#         reward them, and compute their advantages
+#         mu times, on that same batch:                       run_round
+#             mask m fresh copies of each completion          update
+#             take one optimiser step on the sandwiched loss
+#
+# You may read `Trainer` first. Before it come the things that it leans on: a task, text to tokens
+# and back, batches that fit in memory, several GPUs, the log, and AdamW.
 
 
 class TaskLike(Protocol):
@@ -757,7 +770,7 @@ Stats = list[tuple[str, list[float]]]  # statistics for the log: names, with the
 
 
 def mean_stat(stats: Stats, wanted: str) -> float | None:
-    """The mean of a statistic. None if it has no finite one, since the log's JSON has no NaN."""
+    """The mean of a statistic. None if it has no values or a NaN, which JSON cannot hold."""
     values = [value for name, some in stats if name == wanted for value in some]
     if values and math.isfinite(sum(values)):
         return fmean(values)
@@ -799,14 +812,6 @@ def endless(problems: list[Problem], seed: int) -> Iterator[Problem]:
 @dataclass
 class Trainer:
     """Algorithm 1. It trains the model's weights in place.
-
-        for each round:                                              rounds
-            draw some problems
-            sample g completions of each                             roll_out
-            reward them, and compute their advantages
-            mu times, on that same batch:                            run_round
-                mask m fresh copies of each completion               update
-                take one optimiser step on the sandwiched loss
 
     Every random draw is seeded by its place in the run, so a run can go on from any round.
     """
@@ -939,8 +944,8 @@ class Trainer:
         halvings = (round - 1) / s.lr_half_life if s.lr_half_life else 0
         lr = s.lr * 0.5**halvings
 
-        # Make mu updates on that one batch. All but the first are a little off-policy, since the
-        # weights have moved since it was sampled. SPG does not correct for that.
+        # Make mu updates on that one batch. After the first, the weights are not quite those that
+        # sampled it. SPG does not correct for that.
         stats = []
         for number in range(s.updates):
             stats += self.update(batch, round, number, lr)
@@ -1142,7 +1147,7 @@ class Layer(nn.Module):
         attended = self.attend(self.attn_norm(x), cos, sin, is_real, cache)
 
         # From here on each position is on its own, so we can drop those that are not wanted.
-        # With k places in `at`, that leaves (k, D).
+        # That leaves one vector of width D for each place in `at`.
         x = x[at] + self.attn_out(attended[at])
         return x + self.feed_forward(self.ff_norm(x))
 
@@ -1222,7 +1227,7 @@ class Network(nn.Module):
         return partial(self, cache=BlockCache(block))
 
 
-# -- The real LLaDA --
+# -- The real LLaDA: this only loads files, so you may skip ahead to LoRA --
 
 LLADA = "GSAI-ML/LLaDA-8B-Instruct"
 PREFIX = "model.transformer."  # what its files put before the names of our layers
@@ -1406,7 +1411,7 @@ class TinyTokenizer:
 
 
 def tiny_model() -> Network:
-    # Unlike LLaDA it also learns a table of positions: on a grid, where a token stands is most of
+    # Unlike LLaDA it also learns a table of positions: in Sudoku, where a digit stands is most of
     # what it means.
     model = Network(TINY_CONFIG, learn_positions=True)
 
@@ -1421,25 +1426,29 @@ def tiny_model() -> Network:
 
 # ---- 9. The command ----
 # `Trainer(...).learn(problems)` is all that training takes. A real run also wants flags, data
-# files, tests and checkpoints. `run_spg` is one such run, from start to end, and the short
-# functions after it are only ways in:
+# files, tests and checkpoints. `run_spg` is one such run, in seven steps. There are three ways in:
 #
-#     main     python spg.py --task sudoku      one of the paper's four tasks
+#     main     python spg.py --task sudoku      or countdown, gsm8k or math: the paper's tasks
 #     train    spg.train(my_task)               the same command, from a script of your own
 #     fit      spg.fit(my_task, rounds=50)      from a notebook, with keywords in place of flags
-#     load     spg.load("runs/mine")            no run, but the model that an earlier one trained
 #
-# These take a `Task` of tasks.py. Besides a prompt and a reward it has data, default settings, and
+# Afterwards, `load` gives back the model that a run has trained.
+#
+# A run takes a `Task` of tasks.py. Besides a prompt and a reward it has data, default settings, and
 # for the tiny model an easier version of itself and a teacher.
 #
-# The bookkeeping is in spg_support/. Each function imports what it needs from there, so that the
-# rest of this file works alone:
+# The bookkeeping is in spg_support/, and has nothing of the method in it. Each function imports
+# what it needs from there, so that the rest of this file works alone:
 #
-#     flags    chooses each setting: as given, else a stored run's, else the task's, else the
-#              paper's. A task has a second set of defaults for the tiny model
-#     launch   picks the device, connects the ranks, and locks the run's folder
-#     Run      that folder: its logs, its checkpoint, and the best weights so far
-#     show     prints what is going on
+#     flags      chooses each setting: as given, else a stored run's, else the task's, else the
+#                paper's. A task has a second set of defaults for the tiny model
+#     launch     picks the device, connects the ranks, and locks the run's folder
+#     Run        that folder: its logs, its checkpoint, and the best weights so far
+#     origins    finds stored weights, and makes sure that they belong to the model
+#     gpu        works out how many tokens fit in the GPU's memory
+#     check      tries a run out, for --check
+#     show       prints what is going on
+#     failures   turns an exception into one clear line
 
 
 @dataclass
@@ -1556,8 +1565,9 @@ def run_spg(
 
         # 4. Say what we are about to do, and teach a new model the form of an answer.
         problems = run.problems_that_fit(trainer)  # A prompt may be too long for the model.
-        run.announce_and_claim_folder(trainer, len(problems))
+        run.announce(trainer, len(problems))
         show.plan(s, steps_per_block)
+        run.save_settings(trainer)  # From here on, --resume works.
         if needs_warm_start:
             warm_start(trainer, problems, task.teacher(problems))
 

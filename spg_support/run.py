@@ -183,7 +183,7 @@ class Run:
             raise ValueError(f"no training prompt leaves room for --gen-length {self.s.gen_length}")
         return problems
 
-    def announce_and_claim_folder(self, trainer: Any, usable: int) -> None:
+    def announce(self, trainer: Any, usable: int) -> None:
         """`usable` counts the training problems that fit."""
         s = self.s
         if s.muon and not s.resume and not trainer.optimizer.stacks:
@@ -201,12 +201,15 @@ class Run:
         if not s.ask:
             show.announce(trainer, self.summary, self.data, usable)
 
+    def save_settings(self, trainer: Any) -> None:
+        """Write a new run's first checkpoint, which has no weights yet."""
+        s = self.s
         self.state.lora = getattr(trainer.model, "lora", None)
         self.state.base = origins.fingerprint(trainer.model)
 
         gather(None)  # Every rank has read the checkpoint before the first one replaces it.
         if not (s.resume or s.eval_only or s.check or s.ask):
-            self.save(trainer)  # From here on, --resume works.
+            self.save(trainer)
 
     # ---- The weights ----
 
