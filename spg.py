@@ -99,7 +99,7 @@ class Recipe:
     lr: float = flag("method", 3e-6, "the learning rate", most=100)
     lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
-    warm_steps: int = flag("model", 0, "steps that `warm_start` imitates a teacher for", most=1e7)
+    warm_steps: int = flag("model", 0, "supervised steps before RL: see `warm_start`", most=1e7)
 
     # The sampler (part 6). It writes in blocks, and gives each an equal number of steps.
     gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1, most=32_768)
@@ -216,15 +216,17 @@ def block_masks(
 #
 # Why w? An order takes n steps, and one mask stands for them all: hence the n. Of its k holes, the
 # order would fill just one, while we score all k: hence the 1 / k. So the mean over masks of
-# w M_i f(p_i) is the mean over orders of f(p_i), whether f is a log or a power.
+# w M_i f(p_i) is the mean over orders of f(p_i), whether f is a log or a power. Put another way,
+# a token is masked with chance k / n, and w undoes that.
 #
 # From here on E is the mean over masks, which we estimate from the m copies. We do so as the
 # authors' code does, and per token: an average over i, where the equations have a sum.
 #
 # That is the theory, for random masks and random orders. Our sampler's order is not random, and
-# block masks follow it. So SPG's loss is modelled on the bounds, and is not proved to be one.
+# block masks follow it. We keep w = n / k for them, as a heuristic. So SPG's loss is modelled on
+# the bounds, and is not proved to be one.
 #
-# Both take N completions at once, each filled out to L tokens, and return a value for each, (N,):
+# `elbo` and `eubo` take N completions, each filled out to L tokens, and return N values:
 #
 #     logp        (m, N, L)   log p_i
 #     is_masked   (m, N, L)   M_i
@@ -416,7 +418,7 @@ def masked_logp(
     #
     #                 padding  prompt   copy, to its EOS   the rest of L
     #     ids         . .      a # c    x # z #            # # #
-    #     is_real              1 1 1    1 1 1 1            1 1 1          the model reads these
+    #     is_real     0 0      1 1 1    1 1 1 1            1 1 1          the model reads these
     #     is_masked                     0 1 0 1            1 1 1
     #     is_valid                      1 1 1 1            0 0 0
     ids, is_real = lay_out(model, prompts, masked_copies, L)  # (N * m, T)
@@ -464,7 +466,7 @@ def sandwich(
     Take the lower bound where A >= 0, and the upper where A < 0. With true bounds, A * bound is
     at most A * log pi for either sign of A. So this is a floor under Eq. 4, safe to raise (Eq. 5).
     """
-    # That is the case omega = 1. But few copies give the EUBO a noisy gradient, and mixing in some
+    # Eq. 5 has omega = 1. But few copies give the EUBO a noisy gradient, and mixing in some
     # ELBO can steady it (Eq. 8, Proposition 1), at the price of a less sure ceiling.
     mixture = omega * upper + (1 - omega) * lower
     bound = torch.where(advantages >= 0, lower, mixture)
@@ -911,7 +913,8 @@ class Trainer:
             weight.grad = torch.zeros_like(weight)
         losses = []
         stats = []
-        for part in cut_to_fit(batch, s.gen_length, s.batch_tokens // s.copies):
+        tokens_per_copy = s.batch_tokens // s.copies  # A pass holds m copies of each completion.
+        for part in cut_to_fit(batch, s.gen_length, tokens_per_copy):
             loss, statistics = self.loss(self.model, part, this_update)
             if loss.requires_grad:  # It does not, if all of the part's advantages are 0.
                 loss.backward()
@@ -921,8 +924,8 @@ class Trainer:
             for weight in weights:
                 dist.all_reduce(weight.grad)
 
-        # Skip the step after an overflow. Skip it too when there is no gradient, or momentum
-        # and weight decay would move the weights although nothing was learnt.
+        # Skip the step after an overflow. Skip it too when there is no gradient: otherwise
+        # momentum and weight decay would move the weights although nothing was learnt.
         total_loss = sum(gather(losses))
         norm = nn.utils.clip_grad_norm_(weights, s.max_grad_norm).item()
         is_finite = math.isfinite(total_loss) and math.isfinite(norm)
@@ -1170,7 +1173,7 @@ class Network(nn.Module):
         self.head_width = width // heads
 
         # In a batch of more tokens than this, the backward pass computes the activations again.
-        # That takes 38% more work than keeping them, and far less memory.
+        # That costs one more forward pass than keeping them, and far less memory.
         self.recompute_above = math.inf
         self.lora: dict[str, Any] | None = None  # the adapter's shape, once it has one
 
@@ -1227,7 +1230,7 @@ class Network(nn.Module):
         return partial(self, cache=BlockCache(block))
 
 
-# -- The real LLaDA: this only loads files, so you may skip ahead to LoRA --
+# -- The real LLaDA: its files and its tokenizer. You may skip ahead to LoRA --
 
 LLADA = "GSAI-ML/LLaDA-8B-Instruct"
 PREFIX = "model.transformer."  # what its files put before the names of our layers
@@ -1577,9 +1580,9 @@ def run_spg(
         if s.check:
             return check.check(trainer, problems, data)
         if s.eval_only:
-            return run.test_after(trainer)
+            return run.final_test(trainer)
 
-        # 5. Test the starting weights. They count as the best, until a round validates better.
+        # 5. Test and validate the starting weights. They are the best, until a round beats them.
         run.test_before(trainer)
 
         # 6. Run the rounds.
@@ -1599,7 +1602,7 @@ def run_spg(
 
         # 7. Test the best weights. Departure: the paper chooses them on the test set.
         run.return_to_best(trainer)
-        return run.test_after(trainer)
+        return run.final_test(trainer)
 
 
 def parse_flags(

@@ -346,7 +346,7 @@ class Run:
         self.rewind_logs()
         self.score_the_best(trainer)
 
-    def test_after(self, trainer: Any) -> dict[str, Any]:
+    def final_test(self, trainer: Any) -> dict[str, Any]:
         """Test the final weights, show them at work, and write the summary."""
         self.summary["after"] = self.test(trainer, "after")
         if RANK == 0:
