@@ -97,6 +97,7 @@ class Recipe:
 
     # The optimiser (part 7).
     lr: float = flag("method", 3e-6, "the learning rate", most=100)
+    lr_warmup: int = flag("method", 0, "updates over which the rate rises to lr; 0 starts it there")
     lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
     max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
     warm_steps: int = flag("model", 0, "supervised steps before RL: see `warm_start`", most=1e7)
@@ -803,6 +804,18 @@ def adamw(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(weights.values(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
 
 
+def learning_rate(s: Recipe, round: int, number: int) -> float:
+    """The rate of a round's update. Rounds count from 1, and a round's updates from 0."""
+    # Steps of full size from the start can wreck what the model knows, before the rewards have
+    # taught it anything. So the rate warms up: it rises in a straight line.
+    updates_so_far = (round - 1) * s.updates + number + 1
+    warmed = min(updates_so_far / s.lr_warmup, 1) if s.lr_warmup else 1
+
+    # After that the paper's rate is constant. For the tiny model, the command lets it fall.
+    halvings = (round - 1) / s.lr_half_life if s.lr_half_life else 0
+    return s.lr * warmed * 0.5**halvings
+
+
 def endless(problems: list[Problem], seed: int) -> Iterator[Problem]:
     """Walk through the problems for ever, in a new order each time."""
     if not problems:
@@ -943,14 +956,11 @@ class Trainer:
         began = time.perf_counter()
         batch = self.roll_out(problems, round)
 
-        # The paper's rate is constant. For the tiny model, the command lets the rate fall.
-        halvings = (round - 1) / s.lr_half_life if s.lr_half_life else 0
-        lr = s.lr * 0.5**halvings
-
         # Make mu updates on that one batch. After the first, the weights are not quite those that
         # sampled it. SPG does not correct for that.
         stats = []
         for number in range(s.updates):
+            lr = learning_rate(s, round, number)
             stats += self.update(batch, round, number, lr)
 
         self.rollouts = sorted(gather(batch), key=lambda completion: completion.index)

@@ -214,15 +214,22 @@ def test_an_update_clips_the_gradient_and_takes_an_adamw_step():
         assert model.table[0, 0, 0].item() == approx(weight, abs=1e-5)
 
 
-@pytest.mark.parametrize("half_life, lr", [(0, 0.4), (2, 0.1)])
-def test_the_learning_rate_of_round_5_is_constant_or_has_halved_twice(half_life, lr):
-    model = Toy(4)
-    model.table.data[0, 0, 0] = 0
-    trainer = make_trainer(model, loss_with_slope(1), lr=0.4, lr_half_life=half_life)
-    trainer.run_round([PROBLEM], 5)
-
-    # Adam's first step is as long as the learning rate, and a weight of 0 does not decay.
-    assert model.table[0, 0, 0].item() == approx(-lr, abs=1e-5)
+@pytest.mark.parametrize(
+    "settings, rates",
+    [
+        ({}, [4, 4, 4, 4, 4, 4]),
+        ({"lr_warmup": 1}, [4, 4, 4, 4, 4, 4]),
+        ({"lr_warmup": 4}, [1, 2, 3, 4, 4, 4]),
+        ({"lr_warmup": 4, "lr_half_life": 1}, [1, 2, 1.5, 2, 1, 1]),
+    ],
+)
+def test_the_rate_warms_up_by_updates_and_halves_by_rounds(settings, rates):
+    trainer = make_trainer(Toy(4), loss_with_slope(1), lr=4, updates=2, **settings)
+    used = []
+    trainer.optimizer.step = lambda: used.append(trainer.optimizer.param_groups[0]["lr"])
+    for round in (1, 2, 3):
+        trainer.run_round([PROBLEM], round)
+    assert used == approx(rates)
 
 
 @pytest.mark.parametrize("slope", [0, math.inf, math.nan])
