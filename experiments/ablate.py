@@ -2,15 +2,16 @@
 
     python -m experiments.ablate        # runs what is missing from --out, then prints and draws
 
-The study `laptop` changes one thing in `python spg.py --task sudoku`. The study `methods` also
-gives each variant its own learning rate, chosen on validation with a seed that no table reports.
+The study `seeds` asks whether `python spg.py --task sudoku` teaches the same lesson on ten seeds.
+`laptop` changes one thing in that run. `methods` also gives each variant its own learning rate,
+chosen on validation with a seed that no table reports.
+
 Each run has an ordinary folder under --out, which experiments.plot can draw.
 """
 
 import argparse
 import io
 import json
-import math
 import os
 import signal
 import sys
@@ -21,7 +22,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -72,29 +73,34 @@ TASK = replace(TASKS["sudoku"], figures=grid_figures)
 TWO_BLOCKS = {"block_length": 10, "denoise_steps": 8}
 VARIANTS = {method: Variant(method) for method in METHODS} | {
     "m=2": Variant(changes={"copies": 2}),
-    "m=4": Variant(changes={"copies": 4}),
     "beta=1": Variant(changes={"beta": 1.0}),
-    "beta=2": Variant(changes={"beta": 2.0}),
     "omega=0.5": Variant(changes={"omega": 0.5}),
     "cache": Variant(changes={"cache": True}),
+    "eubo-early": Variant("eubo", {"rounds": 50, "eval_every": 5}),  # when a collapse would come
     "two-blocks": Variant("spg", TWO_BLOCKS),
     "two-blocks-random": Variant("random-masks", TWO_BLOCKS),
     "shuffled-rewards": Variant("spg", is_shuffled=True),
     "shuffled-elbo": Variant("elbo", is_shuffled=True),
 }
 
-# For each study, how many seeds each of its variants gets.
-BLOCKS = ["two-blocks", "two-blocks-random"]
-SWEEPS = ["m=2", "m=4", "beta=1", "beta=2", "omega=0.5"]
+
+@dataclass
+class Plan:
+    seeds: int
+    untuned: list[str]  # variants that take the laptop run's rate
+    tuned: list[str]  # and those that get their own
+
+
+BASELINES = ["no-negatives", "d1", "wd1", "unigrpo"]
+SWEEPS = ["eubo", "omega=0.5", "elbo", "m=2", "beta=1", "two-blocks", "two-blocks-random"]
 STUDIES = {
-    "laptop": dict.fromkeys(["spg", "elbo", "eubo", "shuffled-rewards", *BLOCKS], 5)
-    | dict.fromkeys(["shuffled-elbo", "cache"], 3),
-    "methods": dict.fromkeys(["spg", "d1", "wd1", "unigrpo", "no-negatives", *SWEEPS, *BLOCKS], 3)
-    | dict.fromkeys(["elbo", "eubo"], 5),
+    "seeds": Plan(10, untuned=["spg", "eubo-early"], tuned=["elbo"]),
+    "laptop": Plan(3, ["spg", "elbo", "eubo", "shuffled-rewards", "shuffled-elbo", "cache"], []),
+    "methods": Plan(3, untuned=[], tuned=["spg", *SWEEPS, *BASELINES]),
 }
 
-RATES = [7e-5, 2e-4, 7e-4, 2e-3, 6e-3, 2e-2]
-FIRST_RATES = [7e-4, 2e-3]  # The search goes outwards from these.
+RATES = [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
+FIRST_RATES = [1e-3, 3e-3]  # The search goes outwards from these.
 TUNING_SEED = 100
 
 # ---- The runs ----
@@ -128,6 +134,7 @@ def train(out: Path, sizes: dict[str, int], job: Job) -> None:
     stored = folder / checkpoint.CHECKPOINT
     settings: dict[str, Any] = {"tiny": True, "seed": job.seed, "lr": job.lr}
     settings |= sizes | variant.changes
+    settings["rounds"] = min(settings["rounds"], sizes["rounds"])
     settings |= {"out": folder, "resume": stored.exists(), "log_completions": 0}
     if job.lr == 0:
         settings["rounds"] = 1  # Its validation is where the curves begin.
@@ -166,12 +173,11 @@ class Runner:
 
     def tune(self, variants: list[str]) -> dict[str, float]:
         """Each variant's best rate. The search ends when it has beaten both of its neighbours."""
-        self.finish("warm start for tuning", [start_of(TUNING_SEED)])
-
         wanted = [Job(variant, TUNING_SEED, lr) for variant in variants for lr in FIRST_RATES]
         tried: list[Job] = []
         best = {}
         while wanted:
+            self.finish("warm start for tuning", [start_of(TUNING_SEED)])
             self.finish("learning rates", wanted)
             tried += wanted
 
@@ -186,18 +192,15 @@ class Runner:
         return best
 
     def run_study(self, name: str, most_seeds: int) -> dict[str, "Result"]:
-        counts = {variant: min(count, most_seeds) for variant, count in STUDIES[name].items()}
-        starts = [start_of(seed) for seed in range(max(counts.values()))]
+        plan = STUDIES[name]
+        seeds = range(min(plan.seeds, most_seeds))
+        starts = [start_of(seed) for seed in seeds]
         self.finish("warm starts", starts)
 
-        if name == "methods":
-            rates = self.tune(list(counts))
-        else:
-            rates = dict.fromkeys(counts, TASK.tiny_defaults["lr"])
-
-        jobs = {}
-        for variant, count in counts.items():
-            jobs[variant] = [Job(variant, seed, rates[variant]) for seed in range(count)]
+        rates = dict.fromkeys(plan.untuned, TASK.tiny_defaults["lr"]) | self.tune(plan.tuned)
+        jobs = {
+            variant: [Job(variant, seed, lr) for seed in seeds] for variant, lr in rates.items()
+        }
         self.finish(name, [job for some in jobs.values() for job in some])
 
         results = {"start": Result(0.0, [self.log(job) for job in starts])}
@@ -228,34 +231,18 @@ class Result:
 
 Study = dict[str, Result]  # by variant
 
-STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # Student's t at 97.5%, by the number of seeds
-
-
-def mean_with_interval(shares: list[float]) -> str:
-    seeds = len(shares)
-    if seeds == 1:
-        return percent(*shares)
-    half_width = STUDENT[seeds] * stdev(shares) / math.sqrt(seeds)
-    return percent(fmean(shares), half_width, between=" ± ")
-
 
 def print_study(name: str, study: Study) -> None:
-    print(f"\n{name}: puzzles solved, in %, by seed. Each ± is a 95% interval over the seeds.")
-    print("The test is of a run's best weights. With a *, no round beat the start, so it is the")
-    print("start's score. A collapse shows in the last and the lowest validation.")
-    of_tests = ["Test", "Mean", "Minus SPG's"]
-    print_header("Variant", "Rate", *of_tests, "Last validation", "Lowest validation")
+    print(
+        f"\n{name}: puzzles solved, in %, by seed. The test is of a run's best weights. With a *,"
+    )
+    print("no round beat the start, so it is the start's score. A collapse shows on validation.")
+    print_header("Variant", "Rate", "Test", "Mean", "Last validation", "Lowest validation")
 
     for variant, result in study.items():
-        scores = result.scores()
-
-        # Variants share a seed's warm start and prompts, so we subtract seed by seed.
-        gaps = [score - spgs for score, spgs in zip(scores, study["spg"].scores())]
-        versus = "" if variant == "spg" else mean_with_interval(gaps)
-
         last = [log.validations()[-1] for log in result.logs]
         lowest = [min(log.validations()) for log in result.logs]
-        tests = [result.marked_scores(), mean_with_interval(scores), versus]
+        tests = [result.marked_scores(), percent(fmean(result.scores()))]
         print_row(variant, f"{result.lr:g}", *tests, percent(*last), percent(*lowest))
 
 
@@ -288,21 +275,18 @@ def mean_curve(curves: list[Curve]) -> Curve:
     return {round: fmean(curve[round] for curve in curves if round in curve) for round in rounds}
 
 
-def draw_learning(studies: dict[str, Study]) -> Any:
+def draw_learning(study: Study) -> Any:
     """The README's picture: the laptop run with and without the upper bound."""
     lines = [
-        ("laptop", "spg", "With the upper bound (the default)", "C0", "-"),
-        ("methods", "elbo", "No upper bound, at its own best rate", "C1", "--"),
-        ("laptop", "elbo", "No upper bound (--omega 0)", "C3", "-"),
+        ("spg", "With the upper bound (the default)", "C0"),
+        ("elbo", "Without it (--omega 0), at its own best rate", "C3"),
     ]
     figure, (axis,) = new_figure(1, 1, size=(7.5, 4.4))
-    for name, variant, label, colour, style in lines:
-        if name in studies:
-            curves = validation_curves(studies[name], variant, "accuracy")
-            for curve in curves:
-                draw_curve(axis, curve, color=colour, linestyle=style, linewidth=1, alpha=0.25)
-            mean = mean_curve(curves)
-            draw_curve(axis, mean, color=colour, linestyle=style, linewidth=2.5, label=label)
+    for variant, label, colour in lines:
+        curves = validation_curves(study, variant, "accuracy")
+        for curve in curves:
+            draw_curve(axis, curve, color=colour, linewidth=1, alpha=0.25)
+        draw_curve(axis, mean_curve(curves), color=colour, linewidth=2.5, label=label)
 
     axis.set(ylabel="held-out Sudokus solved, %", ylim=(0, 101))
     axis.set_title("Each thin line is a seed, and each thick one their mean")
@@ -353,19 +337,17 @@ def start_worker() -> None:
     tqdm.set_lock(threading.RLock())  # Its own lock would leak when the parent ends the workers.
 
 
-def ablate(runner: Runner, names: list[str], most_seeds: int) -> None:
-    studies = {}
-    for name in names:
-        studies[name] = runner.run_study(name, most_seeds)
-        print_study(name, studies[name])
+PICTURES = {"seeds": ("learning.png", draw_learning), "laptop": ("explained.png", draw_explanation)}
 
-    pictures = {"learning.png": draw_learning(studies)}
-    if "laptop" in studies:
-        pictures["explained.png"] = draw_explanation(studies["laptop"])
-    print()
-    for file, figure in pictures.items():
-        figure.savefig(runner.out / file)
-        print(f"Wrote {runner.out / file}")
+
+def ablate(runner: Runner, names: list[str], most_seeds: int) -> None:
+    for name in names:
+        study = runner.run_study(name, most_seeds)
+        print_study(name, study)
+        if name in PICTURES:
+            file, draw = PICTURES[name]
+            draw(study).savefig(runner.out / file)
+            print(f"\nWrote {runner.out / file}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -374,7 +356,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--out", type=Path, default="runs/ablate")
     add("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
     add("--workers", type=int, default=os.cpu_count())
-    add("--seeds", type=int, choices=range(1, 6), default=5, help="at most so many [5]")
+    add("--seeds", type=int, choices=range(1, 11), default=10, help="at most so many [10]")
 
     # For a quick try. They mean what they do in spg.py.
     add("--warm-steps", type=int, default=TASK.tiny_defaults["warm_steps"])

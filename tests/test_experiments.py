@@ -182,7 +182,7 @@ def timeless(folder):
 def test_ablate_goes_on_where_it_stopped_and_runs_what_the_command_would(
     matplotlib, monkeypatch, capsys
 ):
-    monkeypatch.setitem(ablate.STUDIES, "methods", {"spg": 1, "elbo": 1})
+    monkeypatch.setitem(ablate.STUDIES, "seeds", ablate.Plan(1, untuned=["spg"], tuned=["elbo"]))
     monkeypatch.setattr(ablate.Runner, "tune", lambda _, names: dict.fromkeys(names, 1e-3))
     out = Path("out")
     runner = ablate.Runner(out, SIZES)
@@ -192,18 +192,18 @@ def test_ablate_goes_on_where_it_stopped_and_runs_what_the_command_would(
     fit = spg.fit
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(spg, "fit", lambda *args, **more: fit(*args, on_round=stop_at(2), **more))
-        ablate.ablate(runner, ["methods"], most_seeds=5)
+        ablate.ablate(runner, ["seeds"], most_seeds=5)
     start = files(out / "start-seed0")
 
     ablate.claim(out, SIZES)
-    ablate.ablate(runner, ["methods"], most_seeds=5)
+    ablate.ablate(runner, ["seeds"], most_seeds=5)
     assert files(out / "start-seed0") == start
     assert [row["Variant"] for row in table(capsys)] == ["start", "spg", "elbo"]
     assert (out / "learning.png").exists()
 
     fit(ablate.TASK, tiny=True, omega=0, lr=1e-3, out="plain", **SIZES)
     assert timeless("plain") == timeless(out / "elbo-lr0.001-seed0")
-    assert timeless("plain") != timeless(out / "spg-lr0.001-seed0")
+    assert timeless("plain") != timeless(out / "spg-lr0.003-seed0")
 
 
 def test_ablate_refuses_a_folder_of_other_settings_or_files():
@@ -224,17 +224,16 @@ def log(score, best_round, *validations):
 
 def test_a_collapse_shows_in_the_table_and_the_pictures(matplotlib, capsys):
     collapsed = ablate.Result(1.0, [log(0.2, 0, 0.0, 0.1), log(0.4, 1, 0.4, 0.0)])
-    study = dict.fromkeys(ablate.STUDIES["laptop"], collapsed)
+    study = dict.fromkeys(ablate.STUDIES["laptop"].untuned, collapsed)
     study["start"] = ablate.Result(0.0, [log(0.2, 0, 0.2)] * 2)
     study["spg"] = ablate.Result(1.0, [log(0.9, 2, 0.5, 0.9)] * 2)
 
     ablate.print_study("laptop", study)
     row = next(row for row in table(capsys) if row["Variant"] == "elbo")
-    assert row["Test"] == "20.0*, 40.0"
+    assert (row["Test"], row["Mean"]) == ("20.0*, 40.0", "30.0")
     assert (row["Last validation"], row["Lowest validation"]) == ("10.0, 0.0", "0.0, 0.0")
-    assert row["Minus SPG's"] == "-60.0 ± 127.1"  # With two seeds, t is tan(0.475 pi).
 
-    (learning,) = ablate.draw_learning({"laptop": study}).axes
+    (learning,) = ablate.draw_learning(study).axes
     assert list(learning.lines[-1].get_ydata()) == pytest.approx([20, 20, 5])
     _, _, gaps = ablate.draw_explanation(study).axes
     assert list(gaps.lines[0].get_ydata()) == [0.75]
