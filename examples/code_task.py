@@ -5,7 +5,7 @@
 This runs what the model writes, under limits that are no security boundary: use a container. From
 Python, allow it by setting SPG_ALLOW_CODE_EXECUTION=1. The paper trains on KodCode-Light-RL-10K,
 which has no plain file. We train on MBPP's training split, or on --train-data. The reward is in
-code_reward.py, and docs/code.md explains the whole task.
+code_reward.py, and docs/extending.md has the limits.
 """
 
 import ast

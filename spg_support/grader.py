@@ -8,7 +8,7 @@ r"""From a model's text to a verdict.
     5. compare it with the reference, which has been through steps 2 to 4 as well
 
 RL learns whatever is paid, so we never guess: what we cannot read is wrong. Model text is data.
-It is parsed within limits, and never run. docs/grading.md has examples of each rule.
+It is parsed within limits, and never run. docs/tasks.md has examples of each rule.
 """
 
 import math

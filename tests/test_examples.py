@@ -129,7 +129,7 @@ def test_the_masked_lm_trains_on_real_weights_and_refuses_a_model_with_no_head(t
 
 # ---- The docs ----
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
 
 
 def snippets_of(page):
