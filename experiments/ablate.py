@@ -167,9 +167,10 @@ class Runner:
         return read_log(job.folder(self.out))
 
     def merit(self, variant: str, lr: float) -> tuple[float, float]:
-        """A trial's best validation: its accuracy, and to break ties its reward."""
-        log = self.log(Job(variant, TUNING_SEED, lr))
-        return max(zip(log.validations(), log.curve("validation_reward").values()))
+        """A trial's last validation: its accuracy, and to break ties its reward."""
+        # Its best one would favour a rate that is lucky early on, and then collapses.
+        last = self.log(Job(variant, TUNING_SEED, lr)).metrics[-1]
+        return last["validation_accuracy"], last["validation_reward"]
 
     def tune(self, variants: list[str]) -> dict[str, float]:
         """Each variant's best rate. The search ends when it has beaten both of its neighbours."""

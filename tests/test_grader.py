@@ -182,16 +182,6 @@ def test_what_the_bonuses_for_form_ask(text, has_answer, has_box, gives_integer)
     assert grader.gives_integer(text) is gives_integer
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
-@pytest.mark.parametrize("end", ["<|endoftext|>", "<|eot_id|>"])
-def test_text_after_the_end_changes_nothing(name, end):
-    problem, answer = PROBLEMS[name]
-    reward = TASKS[name].reward
-    right, wrong = tagged(answer), "<answer>1"
-    assert reward(problem, right + end + wrong) == reward(problem, right)
-    assert reward(problem, wrong + end + right) == reward(problem, wrong)
-
-
 def test_the_value_of_an_expression():
     values = {"1 + 2 * 3 - 4": 3, "8/4/2": 1, "2^3^2": 512, "-2^2": -4, "2^-1*4": 2, "--+-3": -3}
     values |= {"2(1+3)[2]": 16, "0.1 + .2": Fraction(3, 10), r"\frac{1}{3}^2": Fraction(1, 9)}

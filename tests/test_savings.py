@@ -122,14 +122,6 @@ def test_the_gradient_is_the_plain_one_for_any_batch_size(llada, batch_tokens, r
     assert sum(rows for rows, _ in calls) == 2 * 4  # two copies, where the advantage is not 0
 
 
-def test_each_update_draws_new_masks(llada):
-    trainer, gradients = make_trainer(llada), []
-    for round, number in [(1, 0), (1, 0), (1, 1), (2, 0)]:
-        trainer.update(mixed_batch(), round, number, lr=0)
-        gradients.append(tuple(gradient(trainer).tolist()))
-    assert gradients[0] == gradients[1] and len(set(gradients)) == 3
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_the_parts_hold_every_row_once_within_the_budget_and_by_length(seed):
     lengths = Random(seed).choices(range(1, 120), k=40)

@@ -100,7 +100,8 @@ def test_each_part_of_each_reward(name, text, expected):
 
     # Text after the end changes nothing.
     for end in ("<|endoftext|>", "<|eot_id|>"):
-        assert reward(name, text + end + tagged(PROBLEMS[name][1])) == pytest.approx(expected)
+        for later in (tagged(PROBLEMS[name][1]), "<answer>1"):
+            assert reward(name, text + end + later) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
