@@ -136,6 +136,8 @@ def train(out: Path, sizes: dict[str, int], job: Job) -> None:
     settings |= sizes | variant.changes
     settings["rounds"] = min(settings["rounds"], sizes["rounds"])
     settings |= {"out": folder, "resume": stored.exists(), "log_completions": 0}
+    if job.seed == TUNING_SEED:
+        settings["eval_every"] = 0  # Only a trial's last validation counts.
     if job.lr == 0:
         settings["rounds"] = 1  # Its validation is where the curves begin.
     else:
