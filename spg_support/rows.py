@@ -157,7 +157,7 @@ def check_not_reformatted(row: Fields, text: str) -> None:
     if SPREADSHEET_VALUE.fullmatch(text):
         raise ValueError(
             f"{text!r:.60} looks like a value that a spreadsheet has changed; "
-            "format the column as text, and enter it again in full"
+            r"format the column as text, and enter it again in full (a real date goes in \boxed{})"
         )
 
     has_semicolons = isinstance(row, Row) and row.delimiter == ";"

@@ -101,7 +101,7 @@ def next_steps(summary: dict[str, Any]) -> None:
     program = sys.orig_argv[: len(sys.orig_argv) - flag_count]
     command = shlex.join([*program, "--from-run", summary["settings"]["out"]])
     if summary["settings"]["tiny"]:
-        say(f"To try an idea from the same start: {command} --first --rounds 40 --omega 0")
+        say(f"To try an idea from the same start, add its flags to: {command} --first --rounds 40")
     say(f"To ask the model: {command} --ask PROBLEM")
 
 
