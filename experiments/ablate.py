@@ -73,7 +73,6 @@ TASK = replace(TASKS["sudoku"], figures=grid_figures)
 TWO_BLOCKS = {"block_length": 10, "denoise_steps": 8}
 VARIANTS = {method: Variant(method) for method in METHODS} | {
     "m=2": Variant(changes={"copies": 2}),
-    "beta=1": Variant(changes={"beta": 1.0}),
     "omega=0.5": Variant(changes={"omega": 0.5}),
     "cache": Variant(changes={"cache": True}),
     "eubo-early": Variant("eubo", {"rounds": 50, "eval_every": 5}),  # when a collapse would come
@@ -92,7 +91,7 @@ class Plan:
 
 
 BASELINES = ["no-negatives", "d1", "wd1", "unigrpo"]
-SWEEPS = ["eubo", "omega=0.5", "elbo", "m=2", "beta=1", "two-blocks", "two-blocks-random"]
+SWEEPS = ["eubo", "omega=0.5", "elbo", "m=2", "two-blocks", "two-blocks-random"]
 STUDIES = {
     "seeds": Plan(10, untuned=["spg", "eubo-early"], tuned=["elbo"]),
     "laptop": Plan(3, ["spg", "elbo", "eubo", "shuffled-rewards", "shuffled-elbo", "cache"], []),
