@@ -685,7 +685,7 @@ def generate(
 #             take one optimiser step on the sandwiched loss
 #
 # You may read `Trainer` first. Before it come the things that it leans on: a task, text to tokens
-# and back, batches that fit in memory, several GPUs, the log, and AdamW.
+# and back, batches that fit in memory, several GPUs, the log, and AdamW with its learning rate.
 
 
 class TaskLike(Protocol):
@@ -807,7 +807,7 @@ def adamw(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
 def learning_rate(s: Recipe, round: int, number: int) -> float:
     """The rate of a round's update. Rounds count from 1, and a round's updates from 0."""
     # Steps of full size from the start can wreck what the model knows, before the rewards have
-    # taught it anything. So the rate warms up: it rises in a straight line.
+    # taught it anything. So the rate warms up, in a straight line. This is no kin of `warm_start`.
     updates_so_far = (round - 1) * s.updates + number + 1
     warmed = min(updates_so_far / s.lr_warmup, 1) if s.lr_warmup else 1
 
