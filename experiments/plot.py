@@ -11,6 +11,7 @@ import json
 import math
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -160,7 +161,7 @@ def cells_at(problem: Problem, steps: list[show.Pieces], number: int) -> list[st
 
     # Each cell takes two characters.
     if len(text) != 2 * 16:
-        raise ValueError(f"--animate: an answer to the first test puzzle has {text}, and not 16")
+        raise ValueError(f"--animate: an answer to the puzzle has {text}, and not 16")
     return [text[start : start + 2].strip() for start in range(0, len(text), 2)]
 
 
@@ -182,15 +183,21 @@ def draw_grid(axis: Any, title: str, cells: list[str], colour: str) -> None:
 
 
 def animate(folder: Path, log: Log, out: Path) -> None:
-    """The first test puzzle, as the run denoised it before training, and as its best weights do."""
-    state = checkpoint.read_state(folder, "--animate")
+    """The puzzle that the run ended by showing, as it is denoised before training and after."""
+    state, tensors = checkpoint.read(folder, "--animate", with_tensors=True)
     is_tiny_sudoku = state.fixed["--tiny"] and state.fixed["--task"] == "sudoku"
     if not (is_tiny_sudoku and log.summary and state.steps_before):
         raise ValueError(f"--animate: {folder} is not a finished run of tiny Sudoku")
 
-    problem = read_problems(folder / "generations.jsonl")[0]["problem"]
-    answer = spg.fit(TASKS["sudoku"], from_run=folder, ask=problem["puzzle"])
-    steps = {"before": state.steps_before, "after": answer["steps"]}
+    fit = partial(spg.fit, TASKS["sudoku"], from_run=folder)
+    answers = read_problems(folder / "generations.jsonl")
+    if checkpoint.of_kind(tensors, "first"):
+        problem = show.typical_problem(answers)
+        before = fit(ask=problem["puzzle"], first=True)["steps"]
+    else:
+        problem = answers[0]["problem"]
+        before = state.steps_before
+    steps = {"before": before, "after": fit(ask=problem["puzzle"])["steps"]}
 
     figure, (left, *others) = new_figure(1, 3, size=(2.4, 3.1))
     draw_grid(left, "A held-out\npuzzle", list(problem["puzzle"]), colour="white")

@@ -324,18 +324,18 @@ class Run:
             if path.stem.isdigit() and int(path.stem) > self.rounds_done:
                 path.unlink()
 
-    def test(self, trainer: Any, when: str) -> dict[str, Any]:
+    def test(self, trainer: Any, when: str) -> tuple[dict[str, Any], list[dict]]:
         score, answers = trainer.evaluate(self.data.test, f"test {when}")
         self.write_rows("generations.jsonl", answers)
         if when == "before":  # The test after training will replace that file.
             self.write_rows("generations_before.jsonl", answers)
         show.score(when, score)
-        return score
+        return score, answers
 
     def test_before(self, trainer: Any) -> None:
         """Test the starting weights, unless a resumed run has, and get ready for the rounds."""
         if not self.state.before:
-            self.state.before = self.test(trainer, "before")
+            self.state.before, _ = self.test(trainer, "before")
             self.state.steps_before = show.steps_of(trainer, self.data.test[0])
             self.keep(trainer, "best")
 
@@ -346,15 +346,29 @@ class Run:
         self.rewind_logs()
         self.score_the_best(trainer)
 
+    def show_change(self, trainer: Any, answers: list[dict]) -> None:
+        """Show one test problem, as it was answered before training and as it is now."""
+        if not of_kind(self.tensors, "first"):
+            problem = self.data.test[0]  # We know the starting weights' steps for no other.
+            show.change(trainer, "The first test problem", problem, self.state.steps_before)
+            return
+
+        # The first problem may be one of a good run's few failures, or a bad run's few successes.
+        problem = show.typical_problem(answers)
+        self.put_back(trainer, "first")
+        before = show.steps_of(trainer, problem)
+        self.put_back(trainer, "best")
+        show.change(trainer, "A typical test problem", problem, before)
+
     def final_test(self, trainer: Any) -> dict[str, Any]:
         """Test the final weights, show them at work, and write the summary."""
-        self.summary["after"] = self.test(trainer, "after")
+        self.summary["after"], answers = self.test(trainer, "after")
         if RANK == 0:
             # A test of a stored run also leaves the weights that it tested, as an adapter.
             if self.s.eval_only and self.s.from_run and self.state.lora:
                 adapters.save(self.folder / "adapter", self.state, trainer.weights)
             write(self.folder / "summary.json", [json.dumps(self.summary, indent=2).encode()])
 
-        show.change(trainer, self.data.test[0], self.state.steps_before)
+        self.show_change(trainer, answers)
         say(f"\nThe run's files are in {self.s.out}")
         return self.summary

@@ -328,12 +328,19 @@ def draw_steps(problem: dict, steps: list[Pieces], most: int) -> None:
     draw(problem, panels, with_problem=True)
 
 
-def change(trainer: Any, problem: dict, before: list[Pieces] | None) -> None:
+def typical_problem(answers: list[dict]) -> dict:
+    """A test's first solved problem if most are solved, and otherwise its first unsolved one."""
+    solved = [answer["problem"] for answer in answers if answer["correct"]]
+    unsolved = [answer["problem"] for answer in answers if not answer["correct"]]
+    return solved[0] if len(solved) > len(unsolved) else unsolved[0]
+
+
+def change(trainer: Any, title: str, problem: dict, before: list[Pieces] | None) -> None:
     """Show how one problem is answered, before and after training."""
     after = steps_of(trainer, problem)
     if not after:
         return
-    say(f"\nThe first test problem, step by step ({legend(problem)}):")
+    say(f"\n{title}, step by step ({legend(problem)}):")
     most = 7 if is_sudoku(problem) else 4
     if before:
         say("Before training")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import LETTERS, lines, make_trainer, run
+from helpers import LETTERS, lines, make_trainer, run, texts
 
 import spg
 from spg_support import show
@@ -81,9 +81,22 @@ def test_each_step_of_a_denoising_reveals_two_tokens_and_changes_none(llada):
     assert completion.text == trainer.evaluate([{"question": "a"}], "")[1][0]["completion"]
 
 
-def test_a_resumed_run_still_shows_the_model_before_training(tmp_path, capsys):
+@pytest.mark.parametrize("solved, shown", [("123456", "1?"), ("01", "2??"), ("", "0")])
+def test_a_tiny_run_ends_on_a_problem_with_the_commoner_verdict(tmp_path, capsys, solved, shown):
+    task = replace(LETTERS, is_correct=lambda problem, text: problem["question"][0] in solved)
+    run("--tiny", "--warm-steps", 30, "--out", tmp_path, task=task)
+    before, after = capsys.readouterr().out.split("Before training")[1].split("After training")
+
+    number = int(shown[0])
+    assert f"'{shown}'" in before and f"'{shown}'" in after
+    first = texts(tmp_path / "generations_before.jsonl")[number]
+    last = texts(tmp_path / "generations.jsonl")[number]
+    assert first in before and last in after and first not in after
+
+
+def test_a_resumed_run_still_shows_the_model_before_training(llada, tmp_path, capsys):
     def before(*flags):
-        run("--tiny", "--out", tmp_path, *flags)
+        run("--model", llada, "--out", tmp_path, *flags)
         return re.search("Before training(.*)After training", capsys.readouterr().out, re.S)[1]
 
     assert before("--rounds", 2) == before("--rounds", 4, "--resume")
