@@ -38,22 +38,18 @@ def llada(tmp_path_factory):
     """A folder in LLaDA's format, with random weights and a tokenizer of single bytes."""
     folder = tmp_path_factory.mktemp("llada")
     torch.manual_seed(0)
-    weights = {
-        f"model.transformer.{name}": p.bfloat16()
-        for name, p in spg.Network(CONFIG).state_dict().items()
-    }
+    state = spg.Network(CONFIG).state_dict()
+    weights = {f"model.transformer.{name}": p.bfloat16() for name, p in state.items()}
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    tokenizer = Tokenizer(
-        models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|mdm_mask|>", "<|eot_id|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps({"chat_template": "{{ messages[0].content }}<|eot_id|>"})
-    )
+
+    template = "{{ messages[0].content }}<|eot_id|>"
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     return folder

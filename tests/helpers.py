@@ -23,6 +23,18 @@ CONFIG = spg.ARCHITECTURE | dict(rms_norm_eps=1e-5, rope_theta=500000.0)
 CONFIG |= dict(d_model=32, n_heads=4, n_layers=2, mlp_hidden_size=48, max_sequence_length=512)
 CONFIG |= dict(embedding_size=264, eos_token_id=256, mask_token_id=257)
 
+SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}  # 9 blanks
+SOLVED = {  # for each task, a problem and its answer
+    "gsm8k": ({"question": "?", "answer": "18"}, "18"),
+    "math": ({"question": "?", "answer": r"\frac{3}{4}"}, r"\boxed{\frac{3}{4}}"),
+    "countdown": ({"numbers": [3, 5, 7], "target": 22}, "3 * 5 + 7"),
+    "sudoku": (SUDOKU, SUDOKU["solution"]),
+}
+
+
+def tagged(answer):
+    return f"<reasoning>\nFirst 2, then 9.\n</reasoning>\n<answer>\n{answer}\n</answer>"
+
 
 def letters(problem, text):
     return sum(c.isascii() and c.isalpha() for c in text) / 8
@@ -98,7 +110,13 @@ def gradient(trainer):
 
 
 def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def write_lines(path, rows):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
 
 
 def texts(path):

@@ -1,7 +1,6 @@
 """The coding example, against hand-worked answers and the benchmarks' own solutions."""
 
 import csv
-import json
 import os
 import random
 import signal
@@ -12,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, lines
+from helpers import ROOT, lines, write_lines
 
 from examples import code_reward, code_task, sandbox
 from examples.code_task import BENCHMARKS, TASK
@@ -28,11 +27,6 @@ RIGHT = "def f(x):\n    return 2 * x\n"
 
 def answer(code):
     return f"<reasoning>\nEasy.\n</reasoning>\n<answer>\n```python\n{code}\n```\n</answer>"
-
-
-def jsonl(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
 
 
 @pytest.fixture(autouse=True)
@@ -244,7 +238,7 @@ def test_other_files_are_taken_whole(tmp_path):
     with open(tmp_path / "test.csv", "w", newline="") as file:
         csv.writer(file).writerows([["A title"], DOUBLE.keys(), DOUBLE.values()])
 
-    splits = TASK.load(jsonl(tmp_path / "train", rows), str(tmp_path / "test.csv"), True)
+    splits = TASK.load(write_lines(tmp_path / "train", rows), str(tmp_path / "test.csv"), True)
     assert splits.test == [DOUBLE]
     assert sorted(splits.train + splits.validation, key=lambda row: row["task_id"]) == rows
 
@@ -256,7 +250,7 @@ BAD_ROWS += [SQRT | {"test": test} for test in ("", "pass", "def check(f):\n    
 @pytest.mark.parametrize("row", [{"text": "No tests."}, *BAD_ROWS])
 def test_bad_rows_are_refused(tmp_path, row):
     with pytest.raises(ValueError, match="row 2"):
-        TASK.load("", jsonl(tmp_path / "test", [DOUBLE, row]), False)
+        TASK.load("", write_lines(tmp_path / "test", [DOUBLE, row]), False)
 
 
 # ---- The command ----
@@ -279,8 +273,8 @@ def test_refusals_come_first(monkeypatch, flags, platform, named):
 
 def test_a_stored_run_allows_nothing_and_is_never_tested_on_its_problems(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    jsonl(tmp_path / "train", [DOUBLE | {"text": f"Problem {i}."} for i in range(4)])
-    jsonl(tmp_path / "test", [SQRT, DOUBLE])
+    write_lines(tmp_path / "train", [DOUBLE | {"text": f"Problem {i}."} for i in range(4)])
+    write_lines(tmp_path / "test", [SQRT, DOUBLE])
     flags = "--tiny --train-data train --eval-data test --prompts 1 --group-size 2 --out run"
     monkeypatch.delenv(sandbox.ALLOW)
     code_task.main([*flags.split(), "--allow-code-execution"])
@@ -293,6 +287,6 @@ def test_a_stored_run_allows_nothing_and_is_never_tested_on_its_problems(tmp_pat
     code_task.main(resume)
     assert len(lines("run/metrics.jsonl")) == 3
 
-    jsonl(tmp_path / "again", [SQRT, {"text": "Problem  1.", "test_list": ["assert g()"]}])
+    write_lines(tmp_path / "again", [SQRT, {"text": "Problem  1.", "test_list": ["assert g()"]}])
     code_task.main(["--from-run=run", "--eval-only", "--eval-data=again", "--out=tested"])
     assert [row["problem"] for row in lines("tested/generations.jsonl")] == [SQRT]

@@ -7,12 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import LETTERS, lines, make_trainer, run, texts
+from helpers import LETTERS, SUDOKU, lines, make_trainer, run, texts
 
 import spg
 from spg_support import show
-
-SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
 
 
 def test_a_grid_by_hand(monkeypatch, capsys):

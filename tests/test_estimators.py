@@ -29,15 +29,12 @@ def test_bounds(case, device):
 @every_case
 @pytest.mark.parametrize("mode", ["mix", "eubo", "elbo", "zero"])
 def test_loss_and_gradient(case, mode, device):
-    (logp, is_masked, is_valid), advantages = (
-        inputs(case, device),
-        torch.tensor(case["advantages"], device=device),
-    )
+    logp, is_masked, is_valid = inputs(case, device)
+    logp.requires_grad_()
+    advantages = torch.tensor(case["advantages"], device=device)
     omega = {"eubo": 1, "elbo": 0}.get(mode, case["omega"])
     advantages = advantages.clamp(min=0) if mode == "zero" else advantages
-    loss = spg.sandwich_loss(
-        logp.requires_grad_(), is_masked, is_valid, advantages, case["beta"], omega
-    )
+    loss = spg.sandwich_loss(logp, is_masked, is_valid, advantages, case["beta"], omega)
     loss.backward()
     assert_close(loss, case["expected"]["loss"][mode])
     assert_close(logp.grad, case["expected"]["grad"][mode])

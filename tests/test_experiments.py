@@ -1,4 +1,4 @@
-"""The commands evaluate, plot and ablate, at small sizes."""
+"""The commands evaluate, plot, ablate and speed, at small sizes."""
 
 import json
 import math
@@ -6,10 +6,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, files, lines, refused, run, stop_at, texts
+import torch
+from helpers import ROOT, command, files, lines, refused, run, stop_at, texts, write_lines
 
 import spg
-from experiments import ablate, evaluate, plot
+from experiments import ablate, evaluate, plot, speed
 from spg_support.data import Published
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -22,11 +23,6 @@ def table(capsys):
     return [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
 
 
-def write(path, rows):
-    Path(path).parent.mkdir(exist_ok=True)
-    Path(path).write_text("\n".join(map(json.dumps, rows)))
-
-
 # ---- evaluate ----
 
 PROBLEMS = [{"numbers": [1, 2, n], "target": 3 + n} for n in range(3, 9)]
@@ -37,12 +33,12 @@ PAPER = PROBLEMS[:2]
 def countdown(llada, monkeypatch):
     """The flags for Countdown, whose published test set is now PAPER."""
     monkeypatch.setattr(Published, "fetch", lambda self, flag: PAPER)
-    write("others.jsonl", PROBLEMS[4:])
+    write_lines("others.jsonl", PROBLEMS[4:])
     return ["--task=countdown", f"--model={llada}"]
 
 
 def train_on(problems, *flags):
-    write("train.jsonl", problems)
+    write_lines("train.jsonl", problems)
     briefly = ["--rounds=1", "--prompts=1", "--gen-length=4", "--block-length=4", "--lora-rank=2"]
     command(*flags, *briefly, "--train-data=train.jsonl", "--eval-data=others.jsonl", "--out=run")
 
@@ -120,7 +116,7 @@ def test_weights_with_no_record_get_no_figures_and_the_generated_set(countdown, 
     ],
 )
 def test_evaluate_refuses(countdown, flag, cause):
-    write("used/scores.jsonl", [{}])
+    write_lines("used/scores.jsonl", [{}])
     with refused(cause):
         evaluate.main([*countdown, flag])
 
@@ -135,7 +131,9 @@ def matplotlib():
 
 def test_plot_draws_and_tabulates_what_was_logged(matplotlib, capsys):
     first = {"round": 1, "reward": 0.5, "correct": 0.25, "elbo": None, "validation_accuracy": 0.1}
-    write("a/metrics.jsonl", [first, first | {"round": 2, "elbo": -1, "validation_accuracy": 0.2}])
+    write_lines(
+        "a/metrics.jsonl", [first, first | {"round": 2, "elbo": -1, "validation_accuracy": 0.2}]
+    )
     plot.main(["a", "--out=curves.png"])
     (row,) = table(capsys)
     assert (row["Lowest validation, %"], row["Last validation, %"]) == ("10.0", "20.0")
@@ -208,7 +206,7 @@ def test_ablate_goes_on_where_it_stopped_and_runs_what_the_command_would(
 
 def test_ablate_refuses_a_folder_of_other_settings_or_files():
     ablate.claim(Path("a"), SIZES)
-    write("b/notes.jsonl", [{}])
+    write_lines("b/notes.jsonl", [{}])
     for folder in "ab":
         with refused("--out"):
             ablate.main(["--out", folder])
@@ -252,3 +250,21 @@ def test_the_search_finds_the_best_rate(peak):
             return -abs(math.log(lr / peak))
 
     assert Hill(Path(), {}).tune(["spg"]) == {"spg": peak}
+
+
+# ---- speed ----
+
+
+def test_the_benchmark_s_baseline_does_the_same_job_as_we_do():
+    torch.manual_seed(0)
+    model = speed.random_llada(width=32, layers=9, device="cpu")
+    recipe = spg.Recipe(temperature=0, denoise_steps=16)
+    batch = speed.make_batch(speed.Case(prompt=5, answer=40, is_padded=True), count=2)
+
+    prompts = [completion.prompt for completion in batch]
+    written = speed.our_generate(model, prompts, recipe)
+    assert written.equal(speed.baseline_generate(model, prompts, recipe))
+
+    update = spg.Update(recipe, round=1, number=0, total_tokens=80, total_completions=2)
+    ours = spg.spg_loss(model, batch, update)
+    torch.testing.assert_close(speed.baseline_loss(model, batch, update), ours)

@@ -3,34 +3,19 @@
 The cases in answers/ are model-written and model-labelled. The rewards are in test_tasks.py.
 """
 
-import json
 import random
 import re
 from fractions import Fraction
 from pathlib import Path
 
 import pytest
+from helpers import SOLVED, lines, tagged
 
 from spg_support import grader
 from spg_support.rows import parse_gsm8k, parse_math
 from tasks import TASKS, read_problems
 
 ANSWERS = Path(__file__).parent / "answers"
-SUDOKU = {"puzzle": "1030040221000020", "solution": "1234341221434321"}
-PROBLEMS = {  # a problem and its answer
-    "gsm8k": ({"question": "?", "answer": "18"}, "18"),
-    "math": ({"question": "?", "answer": r"\frac{3}{4}"}, r"\boxed{\frac{3}{4}}"),
-    "countdown": ({"numbers": [3, 5, 7], "target": 22}, "3 * 5 + 7"),
-    "sudoku": (SUDOKU, SUDOKU["solution"]),
-}
-
-
-def read_rows(path):
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").strip().split("\n")]
-
-
-def tagged(answer):
-    return f"<reasoning>\nFirst 2, then 9.\n</reasoning>\n<answer>\n{answer}\n</answer>"
 
 
 def is_right(answer, reference, question=""):
@@ -60,14 +45,14 @@ UNREAD = [  # right, but in a form that we do not read
 
 @pytest.mark.parametrize(("file", "unread"), [("kinds", UNREAD), ("reports", []), ("faults", [])])
 def test_the_kinds_that_graders_get_wrong(file, unread):
-    paid, refused = misjudged(read_rows(ANSWERS / f"{file}.jsonl"))
+    paid, refused = misjudged(lines(ANSWERS / f"{file}.jsonl"))
     assert paid == []
     assert [grader.find_answer(text) for text in refused] == unread
 
 
 @pytest.mark.parametrize("file", ["gsm8k", "math", "countdown", "sudoku", "sudoku_spliced", "edge"])
 def test_no_wrong_answer_is_paid_and_98_percent_of_the_right_ones_are(shared, file):
-    rows = read_rows(shared / "reference" / "verdicts" / f"{file}.jsonl")
+    rows = lines(shared / "reference" / "verdicts" / f"{file}.jsonl")
     paid, refused = misjudged(rows)
     assert paid == []
     assert len(refused) <= 0.02 * sum(row["correct"] for row in rows), refused
@@ -76,7 +61,7 @@ def test_no_wrong_answer_is_paid_and_98_percent_of_the_right_ones_are(shared, fi
 def test_98_percent_holds_with_the_model_written_answers_too(shared):
     files = [*(shared / "reference").glob("*/answers.jsonl"), *shared.glob("reference/*.jsonl")]
     files += shared.glob("reference/verdicts/*.jsonl")
-    rows = [row for file in files for row in read_rows(file)]
+    rows = [row for file in files for row in lines(file)]
     paid, refused = misjudged(rows)
     assert len(rows) > 1000 and paid == []
     assert len(refused) <= 0.02 * sum(row["correct"] for row in rows), refused
@@ -84,7 +69,7 @@ def test_98_percent_holds_with_the_model_written_answers_too(shared):
 
 @pytest.mark.parametrize("file", ["gsm8k_train.jsonl", "gsm8k_test.jsonl"])
 def test_every_gsm8k_reference_is_correct_and_its_neighbour_is_not(shared, file):
-    for row in read_rows(shared / "data" / file):
+    for row in lines(shared / "data" / file):
         written = row["answer"].split()[-1]
         reference = grader.as_number(written, row["question"])
         assert reference == written.replace(",", "")
@@ -93,7 +78,7 @@ def test_every_gsm8k_reference_is_correct_and_its_neighbour_is_not(shared, file)
 
 
 def test_every_math500_reference_is_correct_however_it_is_spelt(shared):
-    for row in read_rows(shared / "data" / "math500_test.jsonl"):
+    for row in lines(shared / "data" / "math500_test.jsonl"):
         answer, question = row["answer"], row["problem"]
         assert grader.is_correct(row["solution"], answer, question)
         assert grader.is_correct(tagged(f"The answer is ${answer}$."), answer, question)
@@ -116,7 +101,7 @@ def test_every_math500_reference_is_correct_however_it_is_spelt(shared):
 
 
 def test_a_copy_of_a_math500_question_is_not_paid(shared):
-    for row in read_rows(shared / "data" / "math500_test.jsonl"):
+    for row in lines(shared / "data" / "math500_test.jsonl"):
         answer, question = row["answer"], row["problem"]
         for copy in [question, *re.findall(r"\$([^$]+)\$", question)]:
             is_reference = copy.replace(" ", "").strip(".,") == answer.replace(" ", "")
@@ -127,7 +112,7 @@ def test_a_copy_of_a_math500_question_is_not_paid(shared):
 
 
 @pytest.mark.parametrize(
-    "row", read_rows(ANSWERS / "spellings.jsonl"), ids=lambda row: row["reference"]
+    "row", lines(ANSWERS / "spellings.jsonl"), ids=lambda row: row["reference"]
 )
 def test_ways_to_write_an_answer(row):
     """Those under "refused" have the right value, in a form that the rules do not accept."""
@@ -265,7 +250,7 @@ def test_countdown_with_words():
 
     wrong = ["3*5+7 squared", "twice 3*5+7", "sqrt(3*5+7)", "3+5+7 or 3*5+7", "3*5+7%"]
     wrong += ["3*5+7 = 3+5+7 = 22", r"\boxed{3*5+7} + 1", "3*5+7 = 22\n3+5+7 = 15"]
-    wrong += ["3 times 5 plus 7", "3**5+7", "3^5+7", "3//5+7", "3.5+7", "3 5+7"]
+    wrong += ["3 times 5 plus 7", "3**5+7", "3^5+7", "3//5+7", "3.5+7", "3 5+7", "35-7", "3*5+7+0"]
     assert [answer for answer in wrong if countdown_reward(answer) != 0] == []
 
 
@@ -307,8 +292,9 @@ def test_random_arithmetic_solves_countdown_but_is_undone_work_elsewhere():
 @pytest.mark.parametrize("label", ["", "Row {}: ", "R{} ", "{}. ", "{}: ", "**Line {}:** "])
 def test_sudoku_with_labels(label):
     rows = ["1234", "3412", "2143", "4321"]
-    lines = [label.format(number) + row for number, row in enumerate(rows, start=1)]
-    assert grader.find_digits(tagged("The solved 4x4 grid\n" + "\n".join(lines))) == "".join(rows)
+    labelled = [label.format(number) + row for number, row in enumerate(rows, start=1)]
+    text = tagged("The solved 4x4 grid\n" + "\n".join(labelled))
+    assert grader.find_digits(text) == "".join(rows)
 
 
 # ---- Model text is data ----
@@ -319,9 +305,9 @@ HOSTILE += ["(" * 5000 + "1" + ")" * 5000, "<answer>" * 5000, r"\boxed{" * 5000]
 HOSTILE += ["(9/8)^250" * 20 + "(1,2)"]
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize("name", SOLVED)
 def test_hostile_text_is_wrong_and_is_never_run(name, tmp_path):
-    problem, _ = PROBLEMS[name]
+    problem, _ = SOLVED[name]
     for answer in [*HOSTILE, f"open({str(tmp_path / 'made')!r}, 'w')"]:
         for text in (answer, tagged(answer), rf"\boxed{{{answer}}}"):
             assert not TASKS[name].is_correct(problem, text)

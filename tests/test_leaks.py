@@ -1,11 +1,10 @@
 """No problem that the weights were trained or chosen on is ever in their test."""
 
-import json
 import os
 from pathlib import Path
 
 import pytest
-from helpers import command, lines, refused
+from helpers import command, lines, refused, write_lines
 
 import spg
 from spg_support.grids import all_grids
@@ -16,8 +15,7 @@ BRIEFLY = ["--rounds=1", "--prompts=1", "--group-size=2", "--gen-length=4", "--b
 
 
 def write(name, questions):
-    rows = [json.dumps({"question": question, "answer": "1"}) for question in questions]
-    Path(name).write_text("\n".join(rows))
+    write_lines(name, [{"question": question, "answer": "1"} for question in questions])
 
 
 def questions_of(folder):

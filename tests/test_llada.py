@@ -23,33 +23,29 @@ def mini(shared, device):
 
 
 def test_logits_match_the_original(mini, expected, device):
+    def assert_matches(logits, case):
+        wanted = torch.tensor(case["logits"], device=device)
+        torch.testing.assert_close(logits, wanted, atol=expected["atol"], rtol=0)
+
     for case in expected["logits"]:
-        logits = mini(torch.tensor([case["input_ids"]], device=device))[0, case["positions"]]
-        torch.testing.assert_close(
-            logits.cpu(), torch.tensor(case["logits"]), atol=expected["atol"], rtol=0
-        )
+        ids = torch.tensor([case["input_ids"]], device=device)
+        assert_matches(mini(ids)[0, case["positions"]], case)
+
     case = expected["padded"]
-    ids, is_real = (
-        torch.tensor(case[key], device=device) for key in ("input_ids", "attention_mask")
-    )
-    logits = mini(ids, is_real.bool())[:, case["positions"]]
-    torch.testing.assert_close(
-        logits.cpu(), torch.tensor(case["logits"]), atol=expected["atol"], rtol=0
-    )
+    ids = torch.tensor(case["input_ids"], device=device)
+    is_real = torch.tensor(case["attention_mask"], device=device).bool()
+    assert_matches(mini(ids, is_real)[:, case["positions"]], case)
 
 
 def test_generations_match_the_original_alone_and_padded(mini, expected):
     prompts = [chat["input_ids"] for chat in expected["chat"]]
-    cases = expected["generations"] + [
-        case for case in expected["cached_generations"] if case["cache"] == "dual"
-    ]
-    assert len(cases) == 7 + 2
-    for case in cases:
+    cached = [case for case in expected["cached_generations"] if case["cache"] == "dual"]
+    assert (len(expected["generations"]), len(cached)) == (7, 2)
+    for case in expected["generations"] + cached:
         sampler = case["gen_length"], case["steps"], case["block_length"], 0, "cache" in case
-        assert spg.generate(mini, prompts, *sampler).tolist() == case["output_ids"]
-        assert [spg.generate(mini, [prompt], *sampler)[0].tolist() for prompt in prompts] == case[
-            "output_ids"
-        ]
+        together = spg.generate(mini, prompts, *sampler).tolist()
+        alone = [spg.generate(mini, [prompt], *sampler)[0].tolist() for prompt in prompts]
+        assert together == alone == case["output_ids"]
 
 
 def test_prompts_match_the_original(shared, expected):
@@ -110,50 +106,46 @@ def test_the_real_config_gives_the_real_tensors(shared):
     assert sum(p.numel() for p in model.parameters() if p.requires_grad) == 167_772_160
 
 
+OUR_NAMES = {
+    "model.embed_tokens": "wte",
+    "model.norm": "ln_f",
+    "lm_head": "ff_out",
+    "model.layers": "blocks",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ff_norm",
+    "self_attn.": "",
+    "mlp.": "",
+    "o_proj": "attn_out",
+    "gate_proj": "ff_proj",
+    "down_proj": "ff_out",
+}
+
+
 def test_the_network_is_a_llama_that_looks_both_ways():
     torch.manual_seed(0)
-    sizes = dict(
-        vocab_size=264,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-    )
-    llama = LlamaForCausalLM(
-        LlamaConfig(**sizes, rms_norm_eps=1e-5, rope_theta=500000.0, attn_implementation="eager")
-    )
-    names = {
-        "model.embed_tokens": "wte",
-        "model.norm": "ln_f",
-        "lm_head": "ff_out",
-        "model.layers": "blocks",
-    }
-    names |= {
-        "input_layernorm": "attn_norm",
-        "post_attention_layernorm": "ff_norm",
-        "self_attn.": "",
-        "mlp.": "",
-    }
-    names |= {"o_proj": "attn_out", "gate_proj": "ff_proj", "down_proj": "ff_out"}
-    weights, model = {}, spg.Network(CONFIG)
+    config = dict(vocab_size=264, hidden_size=32, intermediate_size=48, num_hidden_layers=2)
+    config |= dict(num_attention_heads=4, rms_norm_eps=1e-5, rope_theta=500000.0)
+    llama = LlamaForCausalLM(LlamaConfig(**config, attn_implementation="eager"))
+
+    weights = {}
     for name, p in llama.named_parameters():
-        for theirs, ours in names.items():
+        for theirs, ours in OUR_NAMES.items():
             name = name.replace(theirs, ours)
         weights[name] = torch.nn.init.normal_(p, std=0.4).data
+    model = spg.Network(CONFIG)
     model.load_state_dict(weights)
+
     ids = torch.randint(264, (2, 40))
-    wanted = llama(
-        ids, attention_mask=torch.zeros(2, 1, 40, 40)
-    ).logits  # An explicit mask that hides nothing.
+    hides_nothing = torch.zeros(2, 1, 40, 40)
+    wanted = llama(ids, attention_mask=hides_nothing).logits
     torch.testing.assert_close(model(ids), wanted, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(wanted, llama(ids).logits, atol=0.01)
 
 
 def test_bf16_stays_close_at_far_positions_and_trains_in_float32(llada, device):
     ids = torch.randint(256, (1, 1500), device=device)
-    exact, rough = (
-        spg.load_llada(llada, device, dtype)[0](ids) for dtype in (torch.float32, torch.bfloat16)
-    )
+    exact = spg.load_llada(llada, device, torch.float32)[0](ids)
+    rough = spg.load_llada(llada, device, torch.bfloat16)[0](ids)
     assert rough.dtype == torch.bfloat16 and (exact - rough).abs().max() < 0.05
     trainer = make_trainer(llada, device=device, dtype=torch.bfloat16, cache=True, lr=3e-6)
     before = [p.clone() for p in trainer.weights.values()]

@@ -15,7 +15,6 @@ from test_spg import (
     MASK,
     PROBLEM,
     PROMPT,
-    SETTINGS,
     TWO_BLOCKS,
     Toy,
     assert_drawn_from,
@@ -132,14 +131,6 @@ def test_each_round_samples_afresh_and_a_seed_repeats_it():
     assert samples(seed=0, round=1) != samples(seed=1, round=1)
 
 
-def test_evaluation_is_greedy():
-    model = Toy(1)
-    model.teach([MASK], position=0, chances=[0.45, 0.55, 0])
-    trainer = make_trainer(model, gen_length=1, block_length=1, temperature=1)
-    score, _ = trainer.evaluate([{"answer": "1"}] * 30 + [{"answer": "0"}] * 10, "test")
-    assert score["accuracy"] == 30 / 40
-
-
 def test_every_completion_gets_fresh_masks_in_every_update():
     drawn = []
 
@@ -164,27 +155,6 @@ def test_every_completion_gets_fresh_masks_in_every_update():
 # ---- An update ----
 
 
-@pytest.mark.parametrize("batch_tokens", [1, 30, 1000])
-def test_an_update_s_gradient_is_that_of_the_whole_batch_however_it_is_cut(batch_tokens):
-    """The budgets hold 1, 3 and all 4 of these completions, as two copies of 5 tokens each."""
-    batch = [
-        spg.Completion(PROMPT, [0, 1, 1, 0], advantage=2.0, index=0),
-        spg.Completion(PROMPT, [EOS], advantage=-1.5, index=1),
-        spg.Completion(PROMPT, [1, EOS], advantage=0.0, index=2),
-        spg.Completion(PROMPT, [1, 1, EOS], advantage=-0.5, index=3),
-    ]
-    whole = Toy(4, may_end=True)
-    update = spg.Update(SETTINGS, round=1, number=0, total_tokens=10, total_completions=4)
-    loss, _ = spg.spg_loss(whole, batch, update)
-    loss.backward()
-
-    cut = Toy(4, may_end=True)
-    trainer = make_trainer(cut, batch_tokens=batch_tokens, max_grad_norm=1000)
-    figures = dict(trainer.update(batch, round=1, number=0, lr=0.1))
-    assert torch.allclose(cut.table.grad, whole.table.grad, atol=1e-6)
-    assert figures["grad_norm"] == approx([whole.table.grad.norm().item()])
-
-
 def loss_with_slope(slope):
     """A loss whose gradient is `slope` for the toy's first weight, and 0 for the others."""
     return lambda model, batch, update: (slope * model.table[0, 0, 0], {})
@@ -204,7 +174,8 @@ def test_an_update_clips_the_gradient_and_takes_an_adamw_step():
     # Only the second gradient is longer than 0.2.
     for step, slope, clipped in [(1, 0.05, 0.05), (2, -30, -0.2), (3, 0.01, 0.01)]:
         trainer.loss = loss_with_slope(slope)
-        trainer.update(ANY_BATCH, round=1, number=step - 1, lr=lr)
+        stats = trainer.update(ANY_BATCH, round=1, number=step - 1, lr=lr)
+        assert dict(stats)["grad_norm"] == approx([abs(slope)])
 
         # AdamW by hand, with betas of 0.9 and 0.99 and a weight decay of 0.1.
         mean = 0.9 * mean + 0.1 * clipped

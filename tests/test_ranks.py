@@ -85,9 +85,8 @@ def ranks(llada, tmp_path_factory):
 def test_the_gradient_is_that_of_one_process(ranks, llada, name):
     wanted = one_round(llada, *CASES[name][:2], 8192)
     assert wanted.norm() > 1e-3
-    torch.testing.assert_close(
-        load_file(ranks / "1.safetensors")[name], wanted, atol=1e-7, rtol=1e-4
-    )
+    found = load_file(ranks / "1.safetensors")[name]
+    torch.testing.assert_close(found, wanted, atol=1e-7, rtol=1e-4)
 
 
 def test_the_ranks_stay_equal(ranks):
@@ -98,9 +97,8 @@ def test_each_problem_is_graded_once_one_rank_writes_and_both_skip_an_overflow(r
     (first,), (second,) = lines(ranks / "0.json"), lines(ranks / "1.json")
     questions = [problem["question"] for problem in LETTERS.load("", "", False).test]
     assert sorted(first["graded"] + second["graded"]) == questions and second["graded"]
-    assert [
-        row["problem"]["question"] for row in lines(ranks / "test/generations.jsonl")
-    ] == questions
+    answers = lines(ranks / "test/generations.jsonl")
+    assert [row["problem"]["question"] for row in answers] == questions
     assert first["written"] and not second["written"]
     assert first["skipped"] == second["skipped"] == 2
 

@@ -14,14 +14,13 @@ import spg
 def plain_generate(model, prompt, L, steps, B):
     """One row, logits everywhere, and every step run."""
     x = torch.tensor(prompt + [model.mask_id] * L)
+    per_block = steps // (L // B)
     for start in range(len(prompt), len(x), B):
-        for step in range(per_block := steps // (L // B)):
+        for step in range(per_block):
             p = model(x[None])[0].softmax(-1)
             p[:, model.mask_id] = 0
-            todo = sorted(
-                (i for i in range(start, start + B) if x[i] == model.mask_id),
-                key=lambda i: -p[i].max(),
-            )
+            todo = [i for i in range(start, start + B) if x[i] == model.mask_id]
+            todo.sort(key=lambda i: -p[i].max())
             for i in todo[: len(range(step, B, per_block))]:
                 x[i] = p[i].argmax()
     return x[len(prompt) :].tolist()
@@ -71,19 +70,16 @@ def test_forward_passes_match_the_settings(llada, steps, passes, cache):
 
 def test_a_seeded_row_is_the_same_in_any_batch(llada):
     model, prompts = spg.load_llada(llada)[0], random_prompts(1, 6)
-    together = spg.generate(model, prompts, 8, 4, 4, 1.0, seeds=list(range(6))).tolist()
-    assert together == [
-        spg.generate(model, [p], 8, 4, 4, 1.0, seeds=[i])[0].tolist() for i, p in enumerate(prompts)
-    ]
+    together = spg.generate(model, prompts, 8, 4, 4, 1.0, seeds=list(range(6)))
+    for seed, prompt in enumerate(prompts):
+        assert spg.generate(model, [prompt], 8, 4, 4, 1.0, seeds=[seed])[0].equal(together[seed])
 
 
 def mixed_batch():
     rng = Random(0)
     tokens = [rng.choices(range(256), k=length) + [256] for length in (7, 0, 3, 4, 7, 2)]
-    return [
-        spg.Completion(*c, i)
-        for i, c in enumerate(zip(random_prompts(2, 6), tokens, (1, -0.5, 0, -2, 0, 1.5)))
-    ]
+    advantages = [1, -0.5, 0, -2, 0, 1.5]
+    return list(map(spg.Completion, random_prompts(2, 6), tokens, advantages, range(6)))
 
 
 def plain_loss(model, batch, update):
@@ -133,7 +129,7 @@ def test_the_parts_hold_every_row_once_within_the_budget_and_by_length(seed):
         assert len(part) == 1 or len(part) * max(len(c.prompt) + 5 for c in part) <= 100
 
 
-def test_evaluation_keeps_its_order_and_never_uses_the_cache(llada):
+def test_evaluation_is_greedy_keeps_its_order_and_never_uses_the_cache(llada):
     problems = LETTERS.load("", "", False).test
     trainer = make_trainer(llada, rollout_tokens=30, cache=True)
     _, answers = trainer.evaluate(problems, "test")
