@@ -149,7 +149,7 @@ def show_how_typical(cases: Cases) -> None:
 
 # ---- The plot and the command ----
 
-COLOURS = {"ELBO": "C0", "log π": "black", "EUBO": "C3"}
+COLOURS = {"ELBO": "C3", "log π": "black", "EUBO": "C2"}
 
 
 def draw(elbo_gaps: Tensor, eubo_gaps: Tensor, path: Path) -> None:
@@ -159,10 +159,10 @@ def draw(elbo_gaps: Tensor, eubo_gaps: Tensor, path: Path) -> None:
     figure = Figure(figsize=(12.6, 3.6), layout="constrained")
     left, *others = figure.subplots(1, 3)
 
-    left.plot(BETAS, eubo_gaps, color="C3", alpha=0.12, linewidth=0.8)
-    left.plot(BETAS, eubo_gaps.mean(dim=1), color="C3", label="EUBO: each model, and the mean")
+    left.plot(BETAS, eubo_gaps, color="C2", alpha=0.12, linewidth=0.8)
+    left.plot(BETAS, eubo_gaps.mean(dim=1), color="C2", label="EUBO: each model, and the mean")
     left.axhline(0, color="black", label="log π")
-    left.axhline(elbo_gaps.mean(), color="C0", label="ELBO: the mean")
+    left.axhline(elbo_gaps.mean(), color="C3", label="ELBO: the mean")
     left.axvline(L, color="grey", linestyle=":")
     left.set_title(f"The EUBO is a sure bound from β = {L}")
     left.set(xlabel="β", ylabel="bound − log π (nats)", ylim=(-2.7, None))
