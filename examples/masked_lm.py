@@ -6,8 +6,8 @@
 
 A masked language model already guesses the tokens behind masks, so it needs only a wrapper. It
 continues openings such as "the hotel was", and the reward is a sentiment classifier's probability
-of "positive". That pays nothing for sense or variety, so plain SPG learns to repeat one cheerful
-word. A loss of our own prevents that. The answers are in the run's generations.jsonl.
+of "positive". That pays nothing for sense or variety, so plain SPG learns to repeat a few cheerful
+words. A loss of our own curbs that. The answers are in the run's generations.jsonl.
 """
 
 import os
@@ -192,7 +192,7 @@ TASK = Task(
         "prompts": 4,
         "updates": 1,
         "lr": 1e-4,
-        "kl_weight": 0.3,
+        "kl_weight": 0.1,
         "light_masking": 0.0,
         "gen_length": 4,
         "block_length": 2,
@@ -209,7 +209,7 @@ TASK = Task(
 
 @dataclass
 class Settings(spg.Settings):
-    # The task's defaults give it 0.3. The 0 here is for a stored run that has no such setting.
+    # The task's defaults give it 0.1. The 0 here is for a stored run that has no such setting.
     kl_weight: float = spg.flag("method", 0.0, "how hard to hold the model near its pretraining")
 
 

@@ -69,7 +69,7 @@ def teacher(problem: spg.Problem, rng: Random) -> str:
     return "".join(sorted(problem["digits"], reverse=is_downwards))
 
 
-def main(seed: int, warm_steps: int = 2000, rounds: int = 60) -> None:
+def main(seed: int, warm_steps: int = 2000, rounds: int = 100) -> None:
     # Draw distinct problems, and set some aside for the test.
     rng = Random(0)
     drawn = {"".join(rng.choices(DIGITS, k=LENGTH)) for _ in range(10_000)}
