@@ -258,6 +258,9 @@ def test_the_search_finds_the_best_rate(peak):
 def test_the_benchmark_s_baseline_does_the_same_job_as_we_do():
     torch.manual_seed(0)
     model = speed.random_llada(width=32, layers=9, device="cpu")
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.data *= 10  # Else all places are equally sure, and rounding picks the order.
     recipe = spg.Recipe(temperature=0, denoise_steps=16)
     batch = speed.make_batch(speed.Case(prompt=5, answer=40, is_padded=True), count=2)
 
