@@ -95,7 +95,7 @@ class Recipe:
     omega: float = flag("method", 0.5, "the EUBO's share of a bad completion's bound", most=1)
     light_masking: float = flag("method", 0.15, "chance to mask a prompt or earlier token", most=1)
 
-    # The optimiser (part 7).
+    # The optimiser (part 7). The authors also warm the rate up, for a time that each task sets.
     lr: float = flag("method", 3e-6, "the learning rate", most=100)
     lr_warmup: int = flag("method", 0, "updates over which the rate rises to lr; 0 starts it there")
     lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
