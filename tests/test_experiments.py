@@ -147,7 +147,7 @@ def test_plot_draws_and_tabulates_what_was_logged(matplotlib, capsys):
         plot.main(["nowhere"])
 
 
-@pytest.mark.parametrize("release", ["4bb77ea", "f7b946b", "1dfa8f5"])
+@pytest.mark.parametrize("release", ["4bb77ea", "f7b946b", "1dfa8f5", "936537a"])
 def test_plot_reads_the_runs_of_every_release(matplotlib, capsys, release):
     with tarfile.open(ROOT / "tests/released" / release / "runs.tar.xz") as archive:
         archive.extractall(filter="data")

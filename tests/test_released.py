@@ -17,10 +17,11 @@ from safetensors.torch import load_file, save_file
 import spg
 from experiments import baselines
 from spg_support import checkpoint
+from spg_support.flags import as_flag
 from spg_support.grader import find_digits
-from tasks import TASKS
+from tasks import TASKS, loader
 
-FIRST, SECOND, THIRD = RELEASES = ["4bb77ea", "f7b946b", "1dfa8f5"]
+FIRST, SECOND, THIRD, FOURTH = RELEASES = ["4bb77ea", "f7b946b", "1dfa8f5", "936537a"]
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,13 @@ def release(request, archives, here, monkeypatch):
     shutil.copytree(archives / request.param, here, dirs_exist_ok=True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # They were made on a CPU.
     return request.param
+
+
+def moved(release, name):
+    """The settings that find a run's files. The fourth release stored their whole paths."""
+    if release != FOURTH or name in ("tiny", "own-model"):
+        return {}
+    return {"model": "llada"} | ({"eval_data": "sudoku.csv"} if name == "sudoku-file" else {})
 
 
 def lora():
@@ -61,6 +69,18 @@ def own_reward():
 def d1():
     _, settings = spg.parse_flags(LETTERS, kind=baselines.Settings)
     spg.train(LETTERS, None, None, *baselines.METHODS["d1"](), settings)
+
+
+def sudoku():
+    with patch.dict(TASKS, sudoku=replace(TASKS["sudoku"], reward=letters)):
+        spg.main()
+
+
+WITH_SETS = [{"question": str(i), "set": {8, 1}} for i in range(20)]
+
+
+def sets():
+    spg.train(replace(LETTERS, load=loader(lambda: WITH_SETS[4:], lambda: WITH_SETS[:4], dict)))
 
 
 def first_sudoku_reward(problem, text):
@@ -87,6 +107,11 @@ def with_the_first_reward():
         (THIRD, "tiny", spg.main, 4),
         (THIRD, "habit", spg.main, 4),
         (THIRD, "own-reward", own_reward, 4),
+        (FOURTH, "tiny", spg.main, 4),
+        (FOURTH, "own-reward", own_reward, 4),
+        (FOURTH, "sudoku", sudoku, 4),
+        (FOURTH, "sudoku-file", sudoku, 4),
+        (FOURTH, "sets", sets, 4),
         *[(release, "lora", lora, 4) for release in RELEASES],
         *[(release, "own-model", own_model, 4) for release in RELEASES],
         *[(release, "own-model", own_settings, 4) for release in RELEASES],
@@ -95,7 +120,8 @@ def with_the_first_reward():
     indirect=["release"],
 )
 def test_a_stopped_run_goes_on_as_it_would_have(release, monkeypatch, name, program, rounds):
-    monkeypatch.setattr(sys, "argv", ["spg.py", "--out", name, "--resume"])
+    flags = [f"{as_flag(setting)}={value}" for setting, value in moved(release, name).items()]
+    monkeypatch.setattr(sys, "argv", ["spg.py", "--out", name, "--resume", *flags])
     program()
 
     # Rounding differs between machines, and grows. So only the first rounds are compared.
@@ -115,8 +141,8 @@ def test_a_stopped_run_goes_on_as_it_would_have(release, monkeypatch, name, prog
 @pytest.mark.parametrize("name", ["tiny", "lora"])
 def test_a_stored_run_loads_whole(release, name):
     state = checkpoint.read_state(name, "")
-    model, _ = spg.load(name)
-    assert trainable(model) == stored(name, "best" if state.best_round else "now")
+    model, _ = spg.load(name, **moved(release, name))
+    assert trainable(model) == stored(name, "now" if state.best_round is None else "best")
 
 
 def test_a_stored_adapter_gives_the_same_answers(release):
@@ -129,14 +155,14 @@ def test_a_stored_adapter_gives_the_same_answers(release):
     [("tiny", TASKS["sudoku"], "0410100040210104"), ("lora", LETTERS, '{"question": "0"}')],
 )
 def test_a_stored_run_can_be_asked_and_tested(release, name, task, ask):
-    asked = spg.fit(task, from_run=name, ask=ask)
-    spg.fit(task, from_run=name, eval_only=True, eval_limit=1, out="test")
+    asked = spg.fit(task, from_run=name, ask=ask, **moved(release, name))
+    spg.fit(task, from_run=name, eval_only=True, eval_limit=1, out="test", **moved(release, name))
     assert [asked["completion"]] == texts("test/generations.jsonl")
 
 
 def test_first_weights_are_there_since_the_third_release(release):
     flags = ["--from-run", "tiny", "--first", "--rounds", 1, "--eval-limit", 1, "--out", "again"]
-    if release != THIRD:
+    if release in (FIRST, SECOND):
         with refused("first weights"):
             command(*flags)
         return

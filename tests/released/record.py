@@ -1,11 +1,13 @@
 """Record the runs that a release stores, for test_released.py to open with later code.
 
-    git worktree add ../release 1dfa8f5
-    cd ../release && PYTHONPATH=.:tests python ../main/tests/released/record.py 1dfa8f5
+    git worktree add ../release 936537a
+    cd ../release && PYTHONPATH=.:tests python ../main/tests/released/record.py 936537a
 
 It imports the release's code, and writes runs.tar.xz to a folder of that name beside this file.
+The runs below suit the latest release. Git has this file as it was for each earlier one.
 """
 
+import json
 import os
 import shutil
 import sys
@@ -23,7 +25,8 @@ from helpers import LETTERS, SMALL, letters
 
 import spg
 from experiments import baselines
-from tasks import TASKS
+from spg_support.grids import all_grids
+from tasks import TASKS, loader
 
 
 def own_model():
@@ -42,14 +45,29 @@ def d1():
     spg.train(LETTERS, None, None, *baselines.METHODS["d1"](), settings)
 
 
+def sudoku():
+    """The command, but for a reward that a random model can earn."""
+    with patch.dict(TASKS, sudoku=replace(TASKS["sudoku"], reward=letters, defaults=SMALL)):
+        spg.main()
+
+
+def sets():
+    """Python prints a set of small numbers in one order, which is not the sorted one."""
+    problems = [{"question": str(i), "set": {8, 1}} for i in range(20)]
+    spg.train(replace(LETTERS, load=loader(lambda: problems[4:], lambda: problems[:4], dict)))
+
+
+SUDOKU = "--task sudoku --model llada --prompts 1 --updates 1 --denoise-steps 2 --eval-limit 2"
 BRIEFLY = "--task sudoku --tiny --warm-steps 300 --rounds 6 --eval-every 2 --save-every 2"
 RUNS = {  # how each is started, and its flags
     "tiny": (spg.main, BRIEFLY),
-    "habit": (spg.main, f"{BRIEFLY} --teacher habit --eval-limit 32"),
-    "lora": (lambda: spg.train(LETTERS), "--model llada --seed 3 --cache --keep-activations"),
+    "lora": (lambda: spg.train(LETTERS), "--model llada --seed 3 --cache"),
     "own-model": (own_model, ""),
     "own-reward": (own_reward, "--model llada --eval-limit 8"),
     "d1": (d1, "--model llada --method d1"),
+    "sudoku": (sudoku, SUDOKU),
+    "sudoku-file": (sudoku, f"{SUDOKU} --eval-data sudoku.csv"),
+    "sets": (sets, "--model llada"),
 }
 
 
@@ -77,6 +95,13 @@ if __name__ == "__main__":
     os.chdir(tempfile.mkdtemp())
     folders = SimpleNamespace(mktemp=lambda name: Path(tempfile.mkdtemp()))
     shutil.copytree(conftest.llada.__wrapped__(folders), "llada")
+
+    # Sudoku's prompt needs a longer context, over which one head is quicker than four.
+    config = conftest.CONFIG | {"max_sequence_length": 4096, "n_heads": 1}
+    Path("llada/config.json").write_text(json.dumps(config))
+    rows = [f"0{grid[1:]},{grid}\n" for grid in all_grids()[::4]]
+    Path("sudoku.csv").write_text("".join(["puzzle,solution\n", *rows]))
+
     for name in RUNS:
         record_run(name)
     with tarfile.open(target / "runs.tar.xz", "w:xz") as archive:
