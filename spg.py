@@ -1492,7 +1492,7 @@ class Settings(Recipe):
     # What is written, and when.
     out: str = flag("run", "", "the run's folder (default: a new one under runs/)")
     eval_every: int = flag("run", 100, "rounds between validations; 0 means only after the last")
-    save_every: int = flag("run", 10, "rounds between checkpoints", least=1)
+    save_every: int = flag("run", 10, "rounds between saves, or ten minutes if sooner", least=1)
     log_completions: int = flag("run", 10, "rounds between files of rollouts; 0 means never")
 
     # Three things to do instead of RL.
@@ -1605,7 +1605,7 @@ def run_spg(
             if is_last or (s.eval_every and round % s.eval_every == 0):
                 metrics |= run.validate(trainer, round)
             run.log(trainer, metrics)
-            if is_last or round % s.save_every == 0:
+            if is_last or round % s.save_every == 0 or run.is_overdue():
                 run.save(trainer)
             if on_round and RANK == 0:
                 on_round(dict(metrics))

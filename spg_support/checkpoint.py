@@ -39,6 +39,10 @@ class State:
     best_round: int | None = None  # 0 is the start. None until a round has been validated
     metrics: list[dict[str, Any]] = field(default_factory=list)  # a row for each round so far
 
+    def moment(self) -> str:
+        """When it was saved, in words."""
+        return f"the end of round {len(self.metrics)}" if self.metrics else "its start"
+
 
 def upgraded(old: dict[str, Any]) -> State:
     """A state of format 1, as versions 0.1.0 and 0.2.0 wrote it."""

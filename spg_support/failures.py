@@ -1,12 +1,10 @@
 """Faults that the user can mend, each told in one line."""
 
-import shlex
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 
@@ -61,8 +59,5 @@ def in_one_line(s: Any) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         sys.exit(f"error: out of memory; {ways_to_save_memory(s)}")
-    except KeyboardInterrupt:
-        if s.out and not s.check and Path(s.out, "checkpoint.safetensors").exists():
-            flags = shlex.join(["--out", s.out, "--resume"])
-            sys.exit(f"\nStopped. To go on, run the same command with {flags}")
-        sys.exit("\nStopped.")
+    except KeyboardInterrupt as stop:  # A run with a checkpoint has said how to go on.
+        sys.exit(f"\nStopped. {stop}".rstrip())

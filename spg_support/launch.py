@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shlex
 import sys
 import tempfile
 import threading
@@ -22,8 +23,8 @@ from spg_support.checkpoint import CHECKPOINT, read_state
 from spg_support.show import RANK, say
 
 LOCK = ".lock"
-EARLY_FILES = (CHECKPOINT, "generations_before.jsonl", "generations.jsonl")  # before round 1 ends
-LATER_FILES = ("metrics.jsonl", "completions", "adapter", "summary.json")
+EARLY_FILES = (CHECKPOINT, "generations_before.jsonl")  # before round 1 ends
+LATER_FILES = ("metrics.jsonl", "completions", "adapter", "generations.jsonl", "summary.json")
 
 RUN_NUMBERS = itertools.count(1)  # One program may start several runs within a second.
 GENERATOR_LOCK = threading.Lock()
@@ -110,6 +111,12 @@ def can_lock(folder: Path) -> bool:
     return True
 
 
+def how_to_go_on(folder: Path) -> str:
+    moment = read_state(folder, "--out").moment()
+    resume = shlex.join(["--out", str(folder), "--resume"])
+    return f"To take the run up from {moment}, run the same command with {resume}"
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The system frees the lock when its holder dies, even of kill -9."""
@@ -126,6 +133,10 @@ def locked(folder: Path) -> Iterator[None]:
 
     try:
         yield
+    except KeyboardInterrupt as stop:
+        if not (folder / CHECKPOINT).exists():
+            raise
+        raise KeyboardInterrupt(how_to_go_on(folder)) from stop
     finally:
         # A run that fails before it has written anything should leave nothing behind.
         with suppress(OSError):  # A folder above may be in use, and Windows keeps open files.

@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
@@ -23,6 +24,7 @@ from spg_support.show import RANK, say
 
 DATA = "checksum of the data"  # its key among the fixed settings
 OPTIMIZER_KINDS = ("step", "exp_avg", "exp_avg_sq", "momentum")  # all that AdamW and Muon keep
+MOST_UNSAVED_SECONDS = 600
 
 
 def json_lines(rows: list[dict]) -> Iterator[bytes]:
@@ -57,6 +59,7 @@ class Run:
         self.summary: dict[str, Any] = {"task": task_name}
         self.tensors: dict[str, Tensor] = {}
         self.best_merit: tuple[float, float] | None = None  # on validation: accuracy, then reward
+        self.saved_at = time.monotonic()
 
         fixed = flags.to_store(s, is_changeable=False) | {"--task": task_name}
         self.state = State(fixed, flags.to_store(s, is_changeable=True), own_code)
@@ -113,10 +116,9 @@ class Run:
             parts = " and ".join(sorted(set(stored.own_code) ^ set(new.own_code or [])))
             raise ValueError(f"--resume: {s.out} was trained with another {parts}; use its program")
 
-        # The last round is always validated. Without a best round, there must be one to come.
         done = len(stored.metrics)
-        if s.rounds < done or (s.rounds == done and stored.best_round is None):
-            raise ValueError(f"--rounds must be above the {done} that the checkpoint has run")
+        if s.rounds < done:
+            raise ValueError(f"--rounds must be at least the {done} that the checkpoint has run")
         self.state = replace(stored, fixed=now, changeable=new.changeable, own_code=new.own_code)
 
     # ---- The start ----
@@ -200,6 +202,8 @@ class Run:
         }
         if not s.ask:
             show.announce(trainer, self.summary, self.data, usable)
+        if s.resume:
+            say(f"The run goes back to {self.state.moment()}, when it was last saved.")
 
     def save_settings(self, trainer: Any) -> None:
         """Write a new run's first checkpoint, which has no weights yet."""
@@ -221,14 +225,21 @@ class Run:
         for name, weight in trainer.weights.items():
             weight.data.copy_(self.tensors[f"{kind}/{name}"])
 
+    def is_overdue(self) -> bool:
+        """A round of LLaDA takes minutes, so --save-every alone could leave hours to a stop."""
+        return time.monotonic() - self.saved_at >= MOST_UNSAVED_SECONDS
+
     def save(self, trainer: Any) -> None:
         if RANK > 0:
             return
         best_round = self.state.best_round
 
-        # A finished run that goes on may find better weights than those which its summary tested.
-        if best_round != self.tested_round:
-            (self.folder / "summary.json").unlink(missing_ok=True)
+        # A finished run that goes on may find better weights than those which it tested. Then its
+        # summary goes, and a run with no summary has no final answers either.
+        summary = self.folder / "summary.json"
+        if best_round != self.tested_round or not summary.exists():
+            summary.unlink(missing_ok=True)
+            (self.folder / "generations.jsonl").unlink(missing_ok=True)
         if self.state.lora and best_round != self.adapter_round:
             adapters.save(self.folder / "adapter", self.state, of_kind(self.tensors, "best"))
             self.adapter_round = best_round
@@ -240,6 +251,7 @@ class Run:
                 for kind, tensor in trainer.optimizer.state[weight].items():
                     self.tensors[f"{kind}/{name}"] = tensor
         checkpoint.save(self.folder, self.state, self.tensors)
+        self.saved_at = time.monotonic()
 
     # ---- Validation ----
 
@@ -250,8 +262,7 @@ class Run:
 
     def score_the_best(self, trainer: Any) -> None:
         """Find the merit to beat. No stored one would do: the problems or reward may differ."""
-        has_rounds_to_go = self.rounds_done < self.s.rounds
-        if has_rounds_to_go and self.data.validation and of_kind(self.tensors, "best"):
+        if self.data.validation and of_kind(self.tensors, "best"):
             self.keep(trainer, "now")
             self.put_back(trainer, "best")
             best_round = self.state.best_round
@@ -283,7 +294,20 @@ class Run:
         self.keep(trainer, "best")
         return figures
 
+    def has_ended(self) -> bool:
+        """Whether the last round has been run, and its weights have competed with the best."""
+        if self.rounds_done < self.s.rounds:
+            return False
+        was_validated = "validation_accuracy" in self.state.metrics[-1]
+        return was_validated or self.state.best_round == self.rounds_done
+
     def return_to_best(self, trainer: Any) -> None:
+        # A lower --rounds may end a resumed run between two validations.
+        if not self.has_ended():
+            self.state.metrics[-1] |= self.validate(trainer, self.rounds_done)
+            self.save(trainer)
+            self.rewind_logs()
+
         self.summary["before"] = self.state.before
         self.summary["best_round"] = self.state.best_round
         self.summary["has_stepped"] = any(trainer.optimizer.state.values())
@@ -326,9 +350,8 @@ class Run:
 
     def test(self, trainer: Any, when: str) -> tuple[dict[str, Any], list[dict]]:
         score, answers = trainer.evaluate(self.data.test, f"test {when}")
-        self.write_rows("generations.jsonl", answers)
-        if when == "before":  # The test after training will replace that file.
-            self.write_rows("generations_before.jsonl", answers)
+        name = "generations_before.jsonl" if when == "before" else "generations.jsonl"
+        self.write_rows(name, answers)
         show.score(when, score)
         return score, answers
 
@@ -344,7 +367,8 @@ class Run:
                 self.keep(trainer, "first")
         self.save(trainer)
         self.rewind_logs()
-        self.score_the_best(trainer)
+        if not self.has_ended():
+            self.score_the_best(trainer)
 
     def show_change(self, trainer: Any, answers: list[dict]) -> None:
         """Show one test problem, as it was answered before training and as it is now."""

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import time
@@ -9,6 +10,7 @@ import zlib
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from helpers import (
     best_at_validation,
     command,
     files,
+    lines,
     outcome,
     refused,
     run,
@@ -28,7 +31,7 @@ from helpers import (
 from safetensors.torch import save
 
 import spg
-from spg_support.checkpoint import checksum, in_pieces
+from spg_support.checkpoint import checksum, in_pieces, read_state
 from tasks import TASKS
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -76,7 +79,7 @@ def test_a_crash_in_any_write_resumes_to_the_same_run(llada, monkeypatch, is_tin
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
-def test_real_signals_one_after_another():
+def test_real_signals_one_after_another(capsys):
     flags = ["--tiny", "--rounds", 45, "--eval-every", 15, "--save-every", 3, "--out"]
     run(*flags, "whole")
     flags.append("my run")
@@ -92,10 +95,57 @@ def test_real_signals_one_after_another():
         process.send_signal(how)
         _, errors = process.communicate(timeout=60)
         assert process.returncode != 0 and "Traceback" not in errors
-        assert how == signal.SIGKILL or "--out 'my run' --resume" in errors
+        saved = len(read_state("my run", "").metrics)
+        advice = f"round {saved}, .*--out 'my run' --resume"
+        assert how == signal.SIGKILL or re.search(advice, errors)
         flags = ["--out", "my run", "--resume"]
     run(*flags)
     assert outcome("my run") == outcome("whole")
+    assert f"back to the end of round {saved}," in capsys.readouterr().out
+
+
+def test_a_stop_before_the_first_save_goes_back_to_the_start(capsys):
+    with pytest.raises(KeyboardInterrupt, match="from its start"):
+        spg.fit(LETTERS, tiny=True, out="a", on_round=stop_at(1))
+    assert not Path("a/generations.jsonl").exists() and lines("a/generations_before.jsonl")
+    run("--out", "a", "--resume")
+    assert "back to its start" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "minutes, saved", [(1, [0, 0, 0, 0, 5, 5, 7]), (8, [0, 2, 2, 4, 5, 5, 7]), (10, [*range(1, 8)])]
+)
+def test_slow_rounds_are_saved_sooner(monkeypatch, minutes, saved):
+    rounds = set()
+    clock = SimpleNamespace(monotonic=lambda: 60 * minutes * len(rounds))
+    monkeypatch.setattr("spg_support.run.time", clock)
+
+    def loss(model, batch, update):
+        rounds.add(update.round)
+        return spg.spg_loss(model, batch, update)
+
+    def note(metrics):
+        found.append(len(read_state("a", "").metrics))
+
+    found = []
+    spg.fit(LETTERS, loss=loss, on_round=note, tiny=True, rounds=7, save_every=5, out="a")
+    assert found == saved
+
+
+@pytest.mark.parametrize("eval_every", [3, 0])
+@pytest.mark.parametrize("is_validated", [True, False])
+def test_a_run_that_is_ended_early_is_the_run_of_that_length(eval_every, is_validated):
+    data = LETTERS.load("", "", True)
+    data = data if is_validated else replace(data, validation=[])
+    task = replace(LETTERS, load=lambda *_: data)
+    fit = partial(spg.fit, task, tiny=True, lr=1e-3, eval_every=eval_every, save_every=1)
+    fit(rounds=5, out="short")
+    with pytest.raises(KeyboardInterrupt):
+        fit(rounds=9, out="a", on_round=stop_at(5))
+
+    for _ in range(2):  # The second time there is nothing left to do.
+        fit(rounds=5, out="a", resume=True)
+        assert outcome("a") == outcome("short")
 
 
 def test_more_rounds_extend_a_run_without_repeating_any(finished):
@@ -111,7 +161,7 @@ def test_a_summary_stays_only_while_it_describes_the_adapter(llada, here, best, 
     task = best_at_validation(best)  # Resuming validates the best weights so far, and then round 4.
     with pytest.raises(KeyboardInterrupt):
         spg.fit(task, rounds=6, out="a", resume=True, on_round=stop_at(4))
-    assert (here / "a/summary.json").exists() == is_kept
+    assert (here / "a/summary.json").exists() == (here / "a/generations.jsonl").exists() == is_kept
 
 
 def test_what_the_command_does_not_give_comes_from_the_checkpoint(llada):

@@ -15,6 +15,7 @@ from helpers import (
     make_trainer,
     refused,
     run,
+    stop_at,
     stored,
     texts,
     trainable,
@@ -171,6 +172,16 @@ def test_the_best_weights_on_validation_are_kept_and_tested(merits, best_round, 
     assert trainable(model) == stored("a", "best")
     assert rows == lines("a/metrics.jsonl")
     assert [row["validation_reward"] for row in rows] == merits[1:]
+
+
+@pytest.mark.parametrize("merits, best_round", [([1, 0, 0, 2], 3), ([1, 0, 3, 2], 2)])
+def test_the_last_weights_compete_when_a_run_is_ended_between_validations(merits, best_round):
+    model, fit = climbing(merits.__getitem__)
+    with pytest.raises(KeyboardInterrupt):
+        fit(rounds=9, eval_every=2, save_every=1, on_round=stop_at(3))
+    summary = fit(rounds=3, eval_every=2, resume=True)
+    assert (summary["best_round"], summary["after"]["reward"]) == (best_round, merits[best_round])
+    assert trainable(model) == stored("a", "best")
 
 
 def test_a_start_that_wins_is_announced_and_is_the_adapter(llada, capsys):
