@@ -10,6 +10,7 @@ the model has its real size, in bf16. On a CPU it is scaled down, and only round
 
 import argparse
 import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,6 +45,7 @@ class Case:
     cache: bool = False
     recompute: bool = False
     is_padded: bool = False  # Real prompts differ in length, which makes attention slower.
+    is_baseline: bool = False
 
 
 CASES = {
@@ -105,6 +107,12 @@ def random_llada(width: int, layers: int, device: str) -> Scripted:
 
 
 # ---- The baseline: every step runs, and logits are made everywhere. ----
+
+# So it needs more bytes for each token than `gpu` reckons with. Its sampler holds three float32
+# tensors over the vocabulary: the logits, their softmax, and that of the step before. Its update
+# holds one besides our three: the softmax from which the scored positions are picked.
+MORE_TO_SAMPLE = 3 * 4 * REAL_VOCABULARY
+MORE_TO_TRAIN = 4 * REAL_VOCABULARY
 
 
 @torch.no_grad()
@@ -217,12 +225,26 @@ class Bench:
             torch.cuda.set_per_process_memory_fraction(min(usable_gib * GIB / total, 1.0))
 
     def settings_for(self, case: Case) -> spg.Settings:
-        """The batch sizes that LLaDA-8B gets by default on the card."""
+        """The batch sizes that LLaDA-8B gets by default on the card, or the baseline's own."""
         s = spg.Settings(batch_tokens=self.batch_tokens, rollout_tokens=0)
         s = replace(s, cache=case.cache, recompute=case.recompute)
         gpu.size_batches(self.real, s, self.free_bytes)
         self.model.recompute_above = self.real.recompute_above
+
+        if case.is_baseline:
+            room = gpu.room_for_batches(self.real, self.free_bytes)
+            to_sample = room / (gpu.bytes_to_sample_a_token(self.real, s) + MORE_TO_SAMPLE)
+            to_train = room / (gpu.bytes_to_train_on_a_token(self.real) + MORE_TO_TRAIN)
+            s.rollout_tokens = min(int(to_sample), s.rollout_tokens)
+            s.batch_tokens = self.batch_tokens or int(to_train)
+            self.model.recompute_above = to_train
         return s
+
+    def has_room_for_baseline(self, case: Case) -> bool:
+        """A pass holds at least one completion, and recomputing saves none of its logits."""
+        tokens = spg.Recipe.copies * (case.prompt + spg.Recipe.gen_length)
+        logits = tokens * 4 * 4 * REAL_VOCABULARY  # four float32 tensors
+        return logits < gpu.room_for_batches(self.real, self.free_bytes)
 
     def roll_out(
         self, case: Case, count: int, generate: Callable = our_generate, denoise_steps: int = 0
@@ -254,10 +276,10 @@ class Bench:
 # ---- A round, beside the baseline ----
 
 
-def time_round(bench: Bench, case: Case, prompts: int, is_ours: bool) -> dict[str, Cost]:
+def time_round(bench: Bench, case: Case, prompts: int) -> dict[str, Cost]:
     count = prompts * spg.Recipe.group_size
-    generate = our_generate if is_ours else baseline_generate
-    loss = spg.spg_loss if is_ours else baseline_loss
+    generate = baseline_generate if case.is_baseline else our_generate
+    loss = baseline_loss if case.is_baseline else spg.spg_loss
 
     rollout = bench.roll_out(case, count, generate)
     updates = bench.update(case, count, loss, times=spg.Recipe.updates)
@@ -274,6 +296,10 @@ def typical(rounds: list[dict[str, Cost]], part: str) -> Cost:
 
 
 def compare(bench: Bench, cases: list[str], prompts: int, repeats: int, ours_only: bool) -> None:
+    for name in cases:
+        if not ours_only and not bench.has_room_for_baseline(CASES[name]):
+            sys.exit(f"error: --cases {name}: the baseline does not fit this GPU; add --ours-only")
+
     print(f"A round of {prompts} x {spg.Recipe.group_size} completions:")
     times = ["Baseline, s", "Ours, s", "Times faster"]
     print_header("Case", "Part", *times, "Baseline, peak GiB", "Ours, peak GiB")
@@ -281,15 +307,15 @@ def compare(bench: Bench, cases: list[str], prompts: int, repeats: int, ours_onl
     baselines: dict[Case, list] = {}
     for name in cases:
         case = CASES[name]
-        plain = Case(case.prompt, case.answer)
+        plain = Case(case.prompt, case.answer, is_baseline=True)
         baseline_rounds = baselines.setdefault(plain, [])  # Like cases share theirs.
 
         # The sides take turns, so that a change in the machine's speed falls on both.
         our_rounds = []
         for _ in range(repeats):
-            our_rounds.append(time_round(bench, case, prompts, is_ours=True))
+            our_rounds.append(time_round(bench, case, prompts))
             if not ours_only and len(baseline_rounds) < repeats:
-                baseline_rounds.append(time_round(bench, plain, prompts, is_ours=False))
+                baseline_rounds.append(time_round(bench, plain, prompts))
 
         for part in ("rollout", "update", "round"):
             theirs = typical(baseline_rounds, part)
@@ -305,17 +331,17 @@ def compare(bench: Bench, cases: list[str], prompts: int, repeats: int, ours_onl
 class PaperRun:
     task: str
     rounds: int
-    prompt: int  # tokens
+    prompt: int  # the mean tokens of ours
     answer: int  # the mean length, from the paper's Table 9
     test_problems: int
     validation_problems: int = 256
 
 
 PAPER_RUNS = [
-    PaperRun("gsm8k", rounds=1500, prompt=200, answer=176, test_problems=1319),
-    PaperRun("math", rounds=1000, prompt=200, answer=229, test_problems=500),
-    PaperRun("countdown", rounds=1500, prompt=200, answer=78, test_problems=256),
-    PaperRun("sudoku", rounds=625, prompt=960, answer=239, test_problems=256),
+    PaperRun("gsm8k", rounds=1500, prompt=108, answer=176, test_problems=1319),
+    PaperRun("math", rounds=1000, prompt=119, answer=229, test_problems=500),
+    PaperRun("countdown", rounds=1500, prompt=80, answer=78, test_problems=256),
+    PaperRun("sudoku", rounds=625, prompt=1044, answer=239, test_problems=256),
 ]
 
 

@@ -86,17 +86,20 @@ def bytes_to_sample_a_token(model: Any, s: Any) -> float:
     return one_layer + cache + drawing
 
 
+def room_for_batches(model: Any, free_bytes: float) -> float:
+    # Each weight that trains has yet to get a gradient and Adam's two averages, in float32. A pass
+    # also keeps a bf16 copy of it.
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    to_come = trained * (3 * 4 + 2)
+    return (free_bytes - to_come - RESERVE) * USABLE_SHARE
+
+
 def size_batches(model: Any, s: Any, free_bytes: float | None = None) -> None:
     """Fill in the batch sizes that are 0, and recompute only the passes that would not fit."""
     if free_bytes is None:
         torch.cuda.empty_cache()  # What loading has let go of should count as free.
         free_bytes, _ = torch.cuda.mem_get_info(model.wte.weight.device)
-
-    # Each weight that trains has yet to get a gradient and Adam's two averages, in float32. A pass
-    # also keeps a bf16 copy of it.
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    to_come = trained * (3 * 4 + 2)
-    room = (free_bytes - to_come - RESERVE) * USABLE_SHARE
+    room = room_for_batches(model, free_bytes)
 
     # A batch always holds one row, however small its budget. So 1 means one row at a time.
     to_train = max(int(room / bytes_to_train_on_a_token(model)), 1)

@@ -271,3 +271,22 @@ def test_the_benchmark_s_baseline_does_the_same_job_as_we_do():
     update = spg.Update(recipe, round=1, number=0, total_tokens=80, total_completions=2)
     ours = spg.spg_loss(model, batch, update)
     torch.testing.assert_close(speed.baseline_loss(model, batch, update), ours)
+
+
+@pytest.mark.parametrize("card", speed.CARDS)
+def test_the_baseline_s_batches_leave_room_for_its_logits(monkeypatch, card):
+    bench = speed.Bench(speed.random_llada(width=32, layers=9, device="cpu"), speed.CARDS[card])
+    rows = []
+    monkeypatch.setattr(speed, "baseline_generate", lambda _, prompts, s: rows.append(len(prompts)))
+    monkeypatch.setattr(speed, "our_generate", lambda *_: pytest.fail("it is not the baseline"))
+    monkeypatch.setattr(bench, "update", lambda *_, times: speed.Cost(1.0))
+    speed.time_round(bench, speed.Case(prompt=200, is_baseline=True), prompts=16)
+
+    # Three float32 tensors cover each row's 456 tokens. The weights and Adam take 17.4 GiB.
+    logits_gib = max(rows) * 456 * 3 * 4 * 126_464 / 2**30
+    left_gib = speed.CARDS[card] - 17.4
+    assert sum(rows) == 96 and left_gib / 4 < logits_gib < left_gib
+
+    if card == 24:
+        with refused("cache-long.*--ours-only"):
+            speed.compare(bench, ["cache", "cache-long"], 1, 1, ours_only=False)
