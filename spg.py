@@ -1469,7 +1469,7 @@ class Settings(Recipe):
     """The recipe, and what the command adds. Each is a flag: `from_run` is --from-run."""
 
     # The model.
-    model: str = flag("model", "", "Hub id or folder; LLaDA-8B-Instruct with a GPU, else tiny")
+    model: str = flag("model", "", "Hub id or folder; else --adapter's, LLaDA-8B-Instruct or tiny")
     tiny: bool = flag("model", False, "train a tiny model from scratch, on the CPU")
     muon: bool = flag("method", False, "use Muon, an optimiser for matrices, in place of AdamW")
     lora_rank: int = flag("model", 128, "rank of a new adapter", least=1, most=4096)
@@ -1503,13 +1503,13 @@ class Settings(Recipe):
 
 def make_model(s: Settings, lora: dict[str, Any] | None, device: Any) -> tuple[Network, Any]:
     """The tiny model, or LLaDA with an adapter: of the shape `lora`, if stored weights have one."""
-    from spg_support import failures, gpu
+    from spg_support import failures
 
     if s.tiny:
         return tiny_model(), TinyTokenizer()
 
-    is_on_gpu = torch.device(device).type == "cuda"
-    dtype = torch.bfloat16 if is_on_gpu else torch.float32
+    is_on_cpu = torch.device(device).type == "cpu"
+    dtype = torch.float32 if is_on_cpu else torch.bfloat16
     with failures.reading(f"--model {s.model}"):
         model, tokenizer = load_llada(s.model, device, dtype, s.keep_template)
 
@@ -1517,8 +1517,6 @@ def make_model(s: Settings, lora: dict[str, Any] | None, device: Any) -> tuple[N
         add_lora(model, lora["r"], lora["lora_alpha"], lora["target_modules"])
     else:
         add_lora(model, s.lora_rank, s.lora_alpha)
-    if is_on_gpu:
-        gpu.size_batches(model, s)  # by the memory that is left
     return model, tokenizer
 
 
@@ -1542,7 +1540,7 @@ def run_spg(
     on_round: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Test, train, and test again. With no `model`, it makes one. Returns the run's summary."""
-    from spg_support import check, launch, show
+    from spg_support import check, gpu, launch, origins, show
     from spg_support.muon import Muon
     from spg_support.run import Run
 
@@ -1551,7 +1549,7 @@ def run_spg(
     if s.tiny:
         task = task.for_tiny()  # with prompts and problems that it can manage
     elif not has_own_model:
-        s.model = s.model or LLADA
+        s.model = s.model or origins.named_base(s) or LLADA
 
     with launch.launched(s, task, has_own_model) as device:
         # 1. Open the run's folder, and find any weights of --resume, --from-run or --adapter.
@@ -1564,15 +1562,18 @@ def run_spg(
         # 2. Load the data. It comes early, so that a fault in a file does not wait for LLaDA.
         data = run.load_data(task, needs_warm_start)
 
-        # LLaDA's Sudoku prompts begin with worked examples, which come from the training set.
+        # LLaDA's Sudoku prompts begin with worked examples, which the weights then keep.
         task = task.with_preamble(data.preamble)
 
-        # 3. Make the model and its trainer.
-        with launch.seeded(s.seed):
+        # 3. Make the model and its trainer, and size the batches by the memory that is left.
+        with launch.first_rank_first(), launch.seeded(s.seed):
             if model is None:
                 model, tokenizer = make_model(s, run.lora, device)
         make_optimizer = Muon if s.muon else adamw
         trainer = Trainer(task, model, tokenizer, s, loss, advantage, make_optimizer)
+        launch.claim_buffers(trainer.weights)
+        if device == "cuda" and not has_own_model:
+            gpu.size_batches(model, s)
         if run.has_stored_weights:
             run.load_weights(trainer)
 

@@ -532,7 +532,10 @@ class Task:
         right = sum(verdicts)
         n = len(verdicts)
         score = {"accuracy": right / max(n, 1), "n": n, "interval": wilson_interval(right, n)}
-        return score | self.figures(problems, texts)
+        for name, figure in self.figures(problems, texts).items():
+            # JSON cannot hold NumPy's numbers, or torch's.
+            score[name] = figure.item() if hasattr(figure, "item") else figure
+        return score
 
     def read_asked(self, text: str) -> Problem:
         """The problem that was typed after --ask."""

@@ -129,8 +129,8 @@ def evaluate(task: Task, s: spg.Settings, tests: list[Test], device: str) -> lis
     data = run.load_data(task, needs_warm_start=False)
     left_out = run.summary["left_out"]
 
-    # `make_model` would fill in the batch sizes. It gets a copy, since each test has its own.
-    model, tokenizer = spg.make_model(replace(s), run.lora, device)
+    with launch.first_rank_first():
+        model, tokenizer = spg.make_model(s, run.lora, device)
     trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
     if run.origin:
         run.load_weights(trainer)

@@ -1,6 +1,7 @@
 """A LoRA adapter's two files, as the PEFT library writes and reads them."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model.model.transformer."  # what PEFT puts before the names of our layers
 SHAPE = ("r", "lora_alpha", "target_modules")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")  # owner/name
 
 # PEFT has many options, and gains more. Any but these must be off, or we might load it wrongly.
 HARMLESS = {
@@ -40,6 +42,16 @@ def read_shape(folder: str | Path) -> dict[str, Any]:
         return {key: config[key] for key in SHAPE}
 
 
+def read_base(folder: str | Path) -> str:
+    """The model that an adapter names as its base, or "" if it names none."""
+    with reading(f"--adapter {folder}"):
+        config = json.loads(Path(folder, CONFIG).read_bytes())
+        base = config.get("base_model_name_or_path") or ""
+        if base and not HUB_ID.fullmatch(base) and not Path(base).is_dir():
+            raise ValueError(f"its base {base!r} is not here; give that model with --model")
+    return base
+
+
 def read_record(folder: str | Path) -> State:
     """What an adapter says of itself. One that we did not write gives only its shape."""
     record = State(fixed={}, lora=read_shape(folder))
@@ -50,6 +62,7 @@ def read_record(folder: str | Path) -> State:
             record.base = ours["base"]
             record.seen = ours["seen"]
             record.seen_all = ours["seen_all"]
+            record.preambles = ours.get("preambles", {})
     return record
 
 
@@ -67,5 +80,6 @@ def save(folder: Path, state: State, weights: dict[str, Tensor]) -> None:
 
     # PEFT would object to keys of ours in its config, so they go in the header of the weights.
     ours = {"model": model, "base": state.base, "seen": state.seen, "seen_all": state.seen_all}
+    ours["preambles"] = state.preambles
     tensors = {PREFIX + name: weight for name, weight in weights.items()}
     write(folder / WEIGHTS, in_pieces(tensors, {"format": "pt", "spg": json.dumps(ours)}))

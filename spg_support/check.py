@@ -40,9 +40,13 @@ def fits(trainer: Any, problem: dict) -> bool:
 # ---- While it runs ----
 
 
+def is_cut_off(trainer: Any, completion: Any) -> bool:
+    return trainer.model.eos_id not in completion.tokens
+
+
 def why_no_signal(trainer: Any) -> str:
     """The likely reason why every group of the latest round had equal rewards."""
-    if not any(c.is_correct or trainer.model.eos_id in c.tokens for c in trainer.rollouts):
+    if all(is_cut_off(trainer, c) and not c.is_correct for c in trainer.rollouts):
         return f"every answer was cut off at --gen-length {trainer.settings.gen_length}"
     reward = fmean(c.reward for c in trainer.rollouts)
     return f"with a mean reward of {reward:.2f}, the task is either mastered or out of reach"
@@ -111,8 +115,8 @@ def try_extremes(trainer: Any, problems: list[dict], data: Splits) -> None:
     say(f"The fullest batches ran, with the shortest and longest prompts: {lengths} tokens.")
 
 
-def report_signal(trainer: Any) -> float:
-    """Show a group, with signal if any has. Returns the share of groups whose rewards differ."""
+def report_rollouts(trainer: Any) -> dict[str, float]:
+    """Show a group, with signal if any has, and sum up the others."""
     groups = groups_of(trainer)
     with_signal = [group for group in groups if len({c.reward for c in group}) > 1]
 
@@ -121,9 +125,14 @@ def report_signal(trainer: Any) -> float:
     for completion in shown:
         say(f"  reward {completion.reward:5.2f}  {excerpt(completion.text)}")
 
-    share = len(with_signal) / len(groups)
-    say(f"Groups with signal, whose rewards differ: {share:.0%} of {len(groups)}\n")
-    return share
+    answers = trainer.rollouts
+    correct = fmean(c.is_correct for c in answers)
+    cut_off = fmean(is_cut_off(trainer, c) for c in answers)
+    signal = len(with_signal) / len(groups)
+    say(f"Answers that are correct: {correct:.0%} of {len(answers)}")
+    say(f"Answers that are cut off at --gen-length {trainer.settings.gen_length}: {cut_off:.0%}")
+    say(f"Groups with signal, whose rewards differ: {signal:.0%} of {len(groups)}\n")
+    return {"share_correct": correct, "share_cut_off": cut_off, "share_with_signal": signal}
 
 
 def report_memory(trainer: Any, room: float | None) -> float | None:
@@ -191,7 +200,7 @@ def check(trainer: Any, problems: list[dict], data: Splits) -> dict[str, Any]:
     groups = min(GROUPS, math.ceil(s.prompts / RANKS))
     trainer.settings = replace(s, rounds=1, prompts=groups * RANKS, updates=0)
     (metrics,) = trainer.learn(problems)
-    share_with_signal = report_signal(trainer)
+    figures: dict[str, Any] = report_rollouts(trainer)
 
     # An update on them. The first one also makes the optimiser's state, so we time the second.
     trainer.settings = replace(s, out="")  # A loss may keep files in the run's folder.
@@ -207,11 +216,10 @@ def check(trainer: Any, problems: list[dict], data: Splits) -> dict[str, Any]:
     try_extremes(trainer, problems, data)
     trainer.settings = s
 
-    figures: dict[str, Any] = {"share_with_signal": share_with_signal}
     figures["peak_gib"] = report_memory(trainer, room)
     figures["hours"] = report_hours(s, data, a_group, a_problem)
     figures["disk_gib"] = report_disk(trainer)
-    if share_with_signal:
+    if figures["share_with_signal"]:
         say("\nThe check passed. Run the same command without --check to train.")
     else:
         say(f"\nWarning: no group had signal, so it may learn nothing: {why_no_signal(trainer)}.")

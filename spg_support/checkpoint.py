@@ -20,7 +20,8 @@ from torch import Tensor
 from spg_support.failures import reading
 
 CHECKPOINT = "checkpoint.safetensors"
-FORMAT = "2"
+FORMAT = "3"
+DATA = "checksum of the data"  # its key among the fixed settings
 
 
 @dataclass
@@ -34,6 +35,7 @@ class State:
     base: str = ""  # the fingerprint of the frozen weights
     seen: list[str] = field(default_factory=list)  # hashes of the problems behind the weights
     seen_all: bool = False  # whether those are known to be all of them
+    preambles: dict[str, str] = field(default_factory=dict)  # by task, their worked examples
     before: dict[str, Any] | None = None  # the first test's score. Until then there are no tensors
     steps_before: list | None = None  # how its first problem was denoised
     best_round: int | None = None  # 0 is the start. None until a round has been validated
@@ -117,7 +119,7 @@ def read(folder: str | Path, flag: str, with_tensors: bool) -> tuple[State, dict
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata() or {}
             names = file.keys() if with_tensors else []
-        if header["format_version"] not in ("1", FORMAT):
+        if header["format_version"] not in ("1", "2", FORMAT):
             raise ValueError(f"its format, {header['format_version']}, needs a newer spg")
 
         # An open file stays in memory as far as it has been read. So we open it anew for each
@@ -133,8 +135,9 @@ def read(folder: str | Path, flag: str, with_tensors: bool) -> tuple[State, dict
         if found[0] != wanted[0] or (with_tensors and found != wanted):
             raise ValueError("its checksum is wrong: it is damaged, or was being saved just now")
 
+        # Format 2 lacks only the worked examples, which `origins` makes again.
         state = json.loads(header["state"])
-        return State(**state) if header["format_version"] == FORMAT else upgraded(state), tensors
+        return upgraded(state) if header["format_version"] == "1" else State(**state), tensors
 
 
 def read_state(folder: str | Path, flag: str) -> State:

@@ -335,6 +335,23 @@ QUOTATION_MARK = re.compile('["`´‘’‚‛“”„‟«»‹›]')
 Key = Callable[[Problem], Any]
 
 
+def in_order(value: Any) -> Any:
+    """The same, with each set as a sorted tuple. Every process prints a set in its own order."""
+    if isinstance(value, set | frozenset):
+        return tuple(sorted(map(in_order, value), key=repr))
+    if isinstance(value, tuple):
+        return tuple(map(in_order, value))
+    if isinstance(value, list):
+        return list(map(in_order, value))
+    if isinstance(value, dict):
+        return {in_order(name): in_order(item) for name, item in value.items()}
+    return value
+
+
+def spelt_out(problem: Problem) -> str:
+    return repr(in_order(problem))
+
+
 def question_key(problem: Problem) -> str:
     """A question is the same whatever its spacing, its letter case and its quotation marks."""
     letters = "".join(str(problem.get("question", "")).split())
@@ -344,7 +361,7 @@ def question_key(problem: Problem) -> str:
 def whole_problem(problem: Problem) -> str:
     if isinstance(problem, dict):
         problem = problem | {"question": question_key(problem)}
-    return repr(problem)
+    return spelt_out(problem)
 
 
 @dataclass
@@ -354,7 +371,7 @@ class Splits:
     test: Problems
     preamble: str = ""  # goes before every prompt
     notes: list[str] = field(default_factory=list)  # lines to show the user
-    key: Key = repr  # Two problems overlap when they have the same key.
+    key: Key = spelt_out  # Two problems overlap when they have the same key.
     is_papers_test: bool = False  # whether `test` is the paper's whole test set
     identity: Key = field(default=whole_problem, kw_only=True)  # the same for equal problems
 
@@ -373,7 +390,7 @@ def loader(
     train: Source,
     test: Source,
     parse: Parser,
-    key: Key = repr,
+    key: Key = spelt_out,
     share: Callable[[Any], int] = lambda key: 1,
     paper: Published | None = None,
     identity: Key = whole_problem,

@@ -1,11 +1,19 @@
 """Faults that the user can mend, each told in one line."""
 
 import signal
+import site
 import sys
+import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from traceback import FrameSummary, extract_tb
 from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+OURS = [ROOT / name for name in ("spg.py", "tasks.py", "spg_support", "examples", "experiments")]
+LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -25,6 +33,30 @@ def reading(source: str) -> Iterator[None]:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         on_one_line = " ".join(cause.split())
         raise ValueError(f"{source} cannot be loaded: {on_one_line:.400}") from error
+
+
+def lies_in(frame: FrameSummary, places: Sequence[str | Path]) -> bool:
+    file = Path(frame.filename).resolve()
+    return any(file.is_relative_to(Path(place).resolve()) for place in places)
+
+
+def with_its_place(error: ValueError) -> str:
+    """Our own refusals speak for themselves. Any other may be a slip, so we say where it is."""
+    frames = extract_tb(error.__traceback__)
+    culprit = frames[-1]
+
+    # A library only objects to what it was given, so the user's line that called it tells more.
+    # That line may be in the error's cause, as when we report a reward that failed.
+    if error.__cause__:
+        frames += extract_tb(error.__cause__.__traceback__)
+    callers = [frame for frame in frames if lies_in(frame, OURS) or not lies_in(frame, LIBRARIES)]
+    if not lies_in(callers[-1], OURS):
+        culprit = callers[-1]
+
+    if lies_in(culprit, OURS):
+        return str(error)
+    on_one_line = " ".join(str(error).split())
+    return f"{on_one_line} ({culprit.filename}, line {culprit.lineno})"
 
 
 def ways_to_save_memory(s: Any) -> str:
@@ -52,7 +84,7 @@ def in_one_line(s: Any) -> Iterator[None]:
         with sigterm_as_ctrl_c():
             yield
     except ValueError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {with_its_place(error)}")
     except OSError as error:  # A full disk names no file, so we name the folder.
         sys.exit(f"error: {error}; any checkpoint in --out {s.out} is unharmed")
     except Exception as error:

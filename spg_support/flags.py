@@ -228,6 +228,10 @@ def choose(tasks: dict[str, Any], kind: type, given: dict[str, Any], has_model: 
     if torch.cuda.is_available() and not (chosen["tiny"] or has_model):
         defaults = GPU_DEFAULTS | defaults
 
+    # An adapter belongs on its own base, even if the task has another by default.
+    if chosen.get("adapter") and not ("model" in chosen or chosen["tiny"] or has_model):
+        chosen["model"] = adapters.read_base(chosen["adapter"]) or defaults.get("model", "")
+
     # Such weights may have trained on the paper's test set, so they keep the generated one.
     if defaults.get("eval_data") == "paper" and "eval_data" not in chosen:
         chosen["eval_data"] = "" if has_unknown_past(chosen) else "paper"

@@ -39,6 +39,26 @@ def gather(item: Any) -> list:
 
 
 @contextmanager
+def first_rank_first() -> Iterator[None]:
+    """Where a cluster's file locks do not work, ranks that download at once corrupt the cache."""
+    if RANK > 0:
+        gather(None)
+    yield
+    if RANK == 0:
+        gather(None)
+
+
+def claim_buffers(weights: dict[str, Any]) -> None:
+    """Add up gradients of zero over the ranks, as an update would.
+
+    NCCL takes its buffers when it first does so. Later, torch's cache may have filled the GPU.
+    """
+    if gpu.RANKS > 1:
+        for weight in weights.values():
+            dist.all_reduce(torch.zeros_like(weight))
+
+
+@contextmanager
 def connected(device: str) -> Iterator[None]:
     """Connect to the other ranks for a while, unless the caller has done so already."""
     if gpu.RANKS == 1 or dist.is_initialized():

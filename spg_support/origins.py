@@ -1,7 +1,9 @@
 """The stored weights that a run starts from: those of --resume, --from-run or --adapter."""
 
 import hashlib
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from spg_support import adapters, checkpoint
 from spg_support.checkpoint import State, of_kind
+from spg_support.data import Splits
 from spg_support.show import say
 
 
@@ -73,6 +76,28 @@ def lora_of(folder: str, state: State, adapter: str) -> dict[str, Any] | None:
         return None
     shape = {"r": state.fixed["--lora-rank"], "lora_alpha": state.fixed["--lora-alpha"]}
     return shape | {"target_modules": ["q_proj", "k_proj", "v_proj", "up_proj"]}
+
+
+def rebuilt_preambles(state: State, task: Any, data: Splits) -> dict[str, str]:
+    """Formats 1 and 2 kept no worked examples. They follow from the test set, if it is at hand."""
+    if state.fixed.get("--task") != task.name:
+        return {}
+
+    def is_the_run_s(splits: Splits) -> bool:
+        *_, of_the_test = json.loads(state.fixed[checkpoint.DATA])
+        return checkpoint.checksum(splits.test) == str([of_the_test])
+
+    if not is_the_run_s(data):
+        with suppress(ValueError):  # The file may be gone.
+            data = task.load("", state.changeable.get("--eval-data", ""), False)
+    return {task.name: data.preamble} if is_the_run_s(data) else {}
+
+
+def named_base(s: Any) -> str:
+    """The model that a resumed run or an adapter names as its base, or "" if none does."""
+    if s.resume and s.out:
+        return checkpoint.read_state(s.out, "--resume").fixed["--model"]
+    return adapters.read_base(s.adapter) if s.adapter else ""
 
 
 def of_run(s: Any, has_own_model: bool) -> Origin:

@@ -16,13 +16,12 @@ from torch import Tensor
 
 from spg_support import adapters, checkpoint, flags, origins, show
 from spg_support.check import check_health, fits
-from spg_support.checkpoint import State, of_kind, write
-from spg_support.data import Splits
+from spg_support.checkpoint import DATA, State, of_kind, write
+from spg_support.data import Splits, in_order, spelt_out
 from spg_support.gpu import RANKS
 from spg_support.launch import gather
 from spg_support.show import RANK, say
 
-DATA = "checksum of the data"  # its key among the fixed settings
 OPTIMIZER_KINDS = ("step", "exp_avg", "exp_avg_sq", "momentum")  # all that AdamW and Muon keep
 MOST_UNSAVED_SECONDS = 600
 
@@ -32,9 +31,19 @@ def json_lines(rows: list[dict]) -> Iterator[bytes]:
     return (json.dumps(row, default=str).encode() + b"\n" for row in rows)
 
 
+def short_hash(key: Any) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:12]
+
+
 def hash_of(data: Splits, problem: dict) -> str:
     """Problems that overlap have the same hash."""
-    return hashlib.sha256(ascii(data.key(problem)).encode()).hexdigest()[:12]
+    return short_hash(in_order(data.key(problem)))
+
+
+def is_among(hashes: set[str], data: Splits, problem: dict) -> bool:
+    # Formats 1 and 2 hashed a set in the order in which it printed.
+    as_printed = repr(problem) if data.key is spelt_out else data.key(problem)
+    return hash_of(data, problem) in hashes or short_hash(as_printed) in hashes
 
 
 def limited(data: Splits, limit: int) -> Splits:
@@ -84,6 +93,7 @@ class Run:
         is_fresh = not (self.state.fixed["--adapter"] or self.state.fixed["--from-run"])
         is_recorded = self.origin is not None and self.origin.state.seen_all
         self.state.seen = self.origin.state.seen if self.origin else []
+        self.state.preambles = self.origin.state.preambles if self.origin else {}
         self.state.seen_all = (is_fresh or is_recorded) and not has_own_model
 
     @property
@@ -123,29 +133,64 @@ class Run:
 
     # ---- The start ----
 
+    def check_unchanged(self, data: Splits) -> None:
+        """Data files may move before a run is resumed. It is their contents that count."""
+        sets = [data.train, data.validation, data.test]
+        checksum = checkpoint.checksum(*in_order(sets))
+        stored = self.state.fixed.setdefault(DATA, checksum)
+
+        # Formats 1 and 2 summed the problems just as they printed.
+        if stored != checksum and stored != checkpoint.checksum(*sets):
+            raise ValueError(
+                "--resume: the data differs from the run's. Give the files that it began with as"
+                " --train-data and --eval-data, or go on from its weights with"
+                f" --from-run {self.s.out}"
+            )
+
+    def with_trained_examples(self, task: Any, data: Splits, is_training: bool) -> Splits:
+        """Sudoku's worked examples depend on the test set. Weights keep those they trained with."""
+        preambles = self.state.preambles
+        if self.origin and task.name not in preambles:
+            preambles |= origins.rebuilt_preambles(self.origin.state, task, data)
+            if task.name not in preambles:
+                say("We cannot tell these weights' worked examples, so the prompt gets new ones.")
+        if is_training:
+            preambles.setdefault(task.name, data.preamble)
+
+        preamble = preambles.get(task.name, data.preamble)
+        if preamble == data.preamble:
+            return data
+
+        # Examples give their grids away, and the data was split to keep out only its own.
+        def is_shown(problem: dict) -> bool:
+            return str(data.key(problem)) in preamble
+
+        self.state.seen += [hash_of(data, problem) for problem in data.test if is_shown(problem)]
+        validation = [problem for problem in data.validation if not is_shown(problem)]
+        return replace(data, preamble=preamble, validation=validation)
+
     def load_data(self, task: Any, needs_warm_start: bool) -> Splits:
         """Read the sets that this run needs, and keep out of its test all that the weights saw."""
         s = self.s
         is_training = needs_warm_start or not (s.eval_only or s.ask)
-        self.data = Splits(train=[], validation=[], test=[])
-        if s.ask and not is_training and not task.has_preamble:
-            return self.data
-        data = task.load(s.train_data, s.eval_data, is_training)
 
-        # Data files may move before a run is resumed. It is their contents that count.
-        checksum = checkpoint.checksum(data.train, data.validation, data.test)
-        if self.state.fixed.setdefault(DATA, checksum) != checksum:
-            raise ValueError(
-                "--resume: the data differs from the run's. Give the files that it began with as"
-                f" --train-data and --eval-data, or go on from its weights with --from-run {s.out}"
-            )
+        # --ask needs none of the data, unless that is where its worked examples come from.
+        kept = self.state.preambles.get(task.name, "")
+        self.data = Splits(train=[], validation=[], test=[], preamble=kept)
+        if s.ask and not is_training and (kept or not task.has_preamble):
+            return self.data
+
+        data = task.load(s.train_data, s.eval_data, is_training)
+        self.check_unchanged(data)
+        if task.has_preamble and data.preamble:
+            data = self.with_trained_examples(task, data, is_training)
 
         seen = {hash_of(data, problem) for problem in [*data.train, *data.validation]}
         seen.update(self.state.seen)
         self.state.seen = sorted(seen)
 
         distinct = data.distinct_test()
-        unseen = [problem for problem in distinct if hash_of(data, problem) not in seen]
+        unseen = [problem for problem in distinct if not is_among(seen, data, problem)]
         if not unseen and not s.ask:
             raise ValueError("--eval-data: the weights have been trained on every test problem")
         left_out = len(distinct) - len(unseen)

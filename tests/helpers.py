@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import spg
+from spg_support import checkpoint
+from spg_support.flags import as_flag
 from tasks import Task, loader
 
 ROOT = Path(__file__).parent.parent
@@ -128,6 +131,20 @@ def stored(folder, kind):
     tensors = load_file(Path(folder, "checkpoint.safetensors"))
     of_kind = {name: t for name, t in tensors.items() if name.startswith(f"{kind}/")}
     return {name.split("/")[1]: t.numpy().tobytes() for name, t in of_kind.items()}
+
+
+def rewrite(folder, part, **settings):
+    """Change some of a checkpoint's "fixed" or "changeable" settings, and keep its format."""
+    path = Path(folder, checkpoint.CHECKPOINT)
+    with safe_open(path, "pt") as file:
+        header = file.metadata()
+    state = json.loads(header["state"])
+    state[part] |= {as_flag(name): value for name, value in settings.items()}
+    text = json.dumps(state)
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(
+        tensors, path, header | {"state": text, "checksum": checkpoint.checksum(text, tensors)}
+    )
 
 
 def trainable(model):

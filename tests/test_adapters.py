@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from helpers import LETTERS, best_at_validation, refused, run, stored, texts, tr
 from safetensors.torch import load_file, save_file
 
 import spg
+from experiments import evaluate
 from spg_support import adapters, origins
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -34,6 +38,11 @@ def trained(llada, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     run("--model", llada, "--out", folder, task=best_at_validation(1))
     return folder
+
+
+def copy_adapter(trained, **changes):
+    path = Path(shutil.copytree(trained / "adapter", "adapter"), "adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_the_adapter_has_the_best_weights_and_gives_the_run_s_answers(llada, trained):
@@ -104,14 +113,51 @@ def test_we_load_and_train_peft_s(llada, targets):
     ],
 )
 def test_an_adapter_that_we_would_load_wrongly_is_refused(llada, trained, change, cause):
-    path = shutil.copytree(trained / "adapter", "adapter") + "/adapter_config.json"
-    with open(path) as file:
-        config = json.load(file)
-    with open(path, "w") as file:
-        json.dump(config | change, file)
+    copy_adapter(trained, **change)
     with refused(cause):
         run("--model", llada, "--adapter", "adapter", "--out", "run")
     assert not os.path.exists("run")
+
+
+WAYS_IN = {
+    "flags": lambda: run("--adapter", "adapter"),
+    "settings": lambda: spg.train(LETTERS, settings=spg.Settings(adapter="adapter")),
+    "evaluate": lambda: evaluate.main(["--task=countdown", "--adapter=adapter", "--eval-data="]),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+@pytest.mark.parametrize(
+    "named, loaded", [("GSAI-ML/LLaDA-1.5",) * 2, ("adapter",) * 2, (None, spg.LLADA)]
+)
+def test_an_adapter_s_base_is_the_default_model(trained, monkeypatch, way, named, loaded):
+    def load_llada(name, *_):
+        raise ValueError(f"we would load {name}.")
+
+    monkeypatch.setattr(spg, "load_llada", load_llada)
+    copy_adapter(trained, base_model_name_or_path=named)
+    with refused(f"we would load {loaded}\\."):
+        WAYS_IN[way]()
+
+
+@pytest.mark.parametrize("named", ["/their/llada", "../llada", "llada", "a/b/c", r"C:\llada"])
+def test_a_base_that_is_not_here_has_to_be_given(llada, trained, named):
+    copy_adapter(trained, base_model_name_or_path=named)
+    for way in WAYS_IN.values():
+        with refused(f"{re.escape(repr(named))}.*--model"):
+            way()
+    assert run("--adapter", "adapter", "--model", llada, "--eval-only")["after"]
+
+
+def test_the_named_base_beats_the_task_s_and_outlasts_the_adapter(llada, trained):
+    copy_adapter(trained)
+    task = replace(LETTERS, defaults=LETTERS.defaults | {"model": "another/base"})
+    settings = spg.fit(task, adapter="adapter", rounds=1, out="a")["settings"]
+    assert settings["model"] == str(llada)
+
+    shutil.rmtree("adapter")
+    again = spg.Settings(**settings | {"model": "", "resume": True})
+    assert spg.train(task, settings=again)["settings"]["model"] == str(llada)
 
 
 @pytest.mark.parametrize("flag", ["--from-run", "--adapter", "--resume"])

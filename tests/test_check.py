@@ -1,14 +1,18 @@
 """--check, and what a run says about its own health."""
 
+import ast
 import itertools
+import json
 import math
+import re
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import LETTERS, lines, make_trainer, refused, run, trainable
+from helpers import LETTERS, letters, lines, make_trainer, refused, run, trainable
 
 import spg
 from spg_support import check
@@ -27,6 +31,31 @@ def test_a_check_changes_no_weight_and_leaves_nothing(llada, here, capsys):
     said = capsys.readouterr().out
     assert said.count("  reward ") == 4 and "passed" in said
     assert figures["share_with_signal"] > 0 and figures["peak_gib"] > 0.1
+
+
+def test_it_counts_the_answers_that_are_correct_and_those_that_are_cut_off(llada, capsys):
+    trainer = make_trainer(llada)
+    bonus = 2 * (torch.arange(264) == trainer.model.eos_id)
+    trainer.model.ff_out.register_forward_hook(lambda _, inputs, logits: logits + bonus)
+    task = replace(LETTERS, is_correct=lambda problem, text: letters(problem, text) > 0.1)
+    fit = partial(spg.fit, task, trainer.model, trainer.tokenizer)
+    figures = fit(check=True)
+
+    # Its groups are those of the run's first round.
+    answers = []
+
+    def note(model, batch, update):
+        answers.extend(batch)
+        return spg.spg_loss(model, batch, update)
+
+    fit(loss=note, rounds=1, updates=1)
+    correct = sum(c.is_correct for c in answers) / 12
+    cut_off = sum(c.tokens[-1] != 256 for c in answers) / 12
+    assert 0 < figures["share_correct"] == correct < 1
+    assert 0 < figures["share_cut_off"] == cut_off < 1
+    assert re.search(
+        f"correct: {correct:.0%}.*\n.*cut off.* {cut_off:.0%}", capsys.readouterr().out
+    )
 
 
 def test_it_tries_the_longest_and_shortest_prompts_in_full_batches(llada, capsys):
@@ -162,3 +191,34 @@ def test_running_out_of_memory_names_the_flags(fail):
 def test_any_other_runtime_error_keeps_its_traceback():
     with pytest.raises(RuntimeError, match="size"):
         run("--tiny", loss=lambda *_: torch.ones(2) + torch.ones(3))
+
+
+def slips(*_):
+    a, b = 1, 2, 3
+    return a + b
+
+
+def misuses_a_library(*_):
+    json.loads("{")
+
+
+def has_much_to_say(*_):
+    raise ValueError("two\nlines")
+
+
+@pytest.mark.parametrize("part", ["loss", "reward", "prompt"])
+@pytest.mark.parametrize("faulty", [slips, misuses_a_library, has_much_to_say])
+def test_a_user_s_value_error_is_one_line_that_ends_with_its_place(part, faulty):
+    given = {"loss": faulty} if part == "loss" else {"task": replace(LETTERS, **{part: faulty})}
+    line = faulty.__code__.co_firstlineno + 1
+    with refused(rf"\({re.escape(__file__)}, line {line}\)$"):
+        run("--tiny", **given)
+
+
+def test_a_library_s_value_error_has_a_place_and_our_own_refusals_have_none():
+    with refused(r"ast.py, line \d+\)$"):
+        run("--tiny", advantage=ast.literal_eval)
+    for flags in (["--tiny", "--gen-length=4"], ["--model=."]):
+        with refused("--") as refusal:
+            run(*flags)
+        assert ".py, line" not in str(refusal.value)

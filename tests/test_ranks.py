@@ -3,8 +3,10 @@
 import json
 import socket
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from helpers import LETTERS, gradient, lines, make_trainer, outcome, run, start
 from safetensors.torch import load_file, save_file
 
 import spg
-from spg_support import launch
+from experiments import evaluate
+from spg_support import gpu, launch
 
 # Rank 1 gets both dull problems.
 PROBLEMS = [{"question": text} for text in ("a", "dull", "bcdefg", "dull", "hi")]
@@ -33,7 +36,40 @@ def one_round(llada, task, problems, batch_tokens):
     return gradient(trainer)
 
 
+def note_the_start(llada, folder):
+    """Start a run and a test of a model from the Hub, and note in one file what each rank does."""
+
+    def note(event):
+        with open(folder / "start.txt", "a") as file:
+            file.write(f"{spg.RANK} {event}\n")
+
+    def download(name, **options):
+        time.sleep(0.1)  # Long enough for the other rank to come too, if it does not wait.
+        note("downloads")
+        return llada
+
+    def size_batches(model, s):
+        note("sizes")
+        raise InterruptedError
+
+    # The ranks believe that they have GPUs, but the model stays on the CPU.
+    all_reduce, make_model = torch.distributed.all_reduce, spg.make_model
+    with (
+        patch("huggingface_hub.snapshot_download", download),
+        patch("torch.distributed.all_reduce", lambda t: note(t.numel()) or all_reduce(t)),
+        patch.object(launch, "take_device", lambda *_: "cuda"),
+        patch.object(spg, "make_model", lambda s, lora, device: make_model(s, lora, "cpu")),
+        patch.object(gpu, "size_batches", size_batches),
+    ):
+        with pytest.raises(InterruptedError):
+            spg.fit(LETTERS, model="some/llada", out=folder / "start")
+        flags = ["--task=countdown", "--model=some/llada", "--eval-data=", "--lengths=32"]
+        with pytest.raises(SystemExit):
+            evaluate.main([*flags, f"--out={folder}/start"])
+
+
 def work_as_a_rank(llada, folder):
+    note_the_start(llada, folder)
     run("--model", llada, "--check")
     graded, written, replace_file = [], [], Path.replace
     Path.replace = lambda self, target: written.append(target.name) or replace_file(self, target)
@@ -87,6 +123,20 @@ def test_the_gradient_is_that_of_one_process(ranks, llada, name):
     assert wanted.norm() > 1e-3
     found = load_file(ranks / "1.safetensors")[name]
     torch.testing.assert_close(found, wanted, atol=1e-7, rtol=1e-4)
+
+
+def test_rank_0_downloads_first(ranks):
+    events = (ranks / "start.txt").read_text().splitlines()
+    downloads = [event[0] for event in events if "downloads" in event]
+    assert "".join(downloads) == "0011" * 2  # the small files and the weights, in two commands
+
+
+@pytest.mark.parametrize("rank", "01")
+def test_gradients_are_added_up_once_before_the_batches_are_sized(ranks, rank):
+    events = [
+        line[2:] for line in (ranks / "start.txt").read_text().splitlines() if line[0] == rank
+    ]
+    assert str(48 * 4) in events[: events.index("sizes")]  # the largest matrix of the adapter
 
 
 def test_the_ranks_stay_equal(ranks):

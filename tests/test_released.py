@@ -11,8 +11,19 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import LETTERS, SMALL, command, letters, lines, refused, run, stored, texts, trainable
-from safetensors.torch import load_file, save_file
+from helpers import (
+    LETTERS,
+    SMALL,
+    command,
+    letters,
+    lines,
+    refused,
+    rewrite,
+    run,
+    stored,
+    texts,
+    trainable,
+)
 
 import spg
 from experiments import baselines
@@ -177,21 +188,16 @@ def test_an_old_run_keeps_the_generated_test_set(release):
         assert spg.parse_flags(TASKS["countdown"], flags)[1].eval_data == ""
 
 
-def rewrite(folder, **fixed):
-    """Change some of the settings in a checkpoint of format 1."""
-    path = Path(folder, checkpoint.CHECKPOINT)
-    with checkpoint.safetensors.safe_open(path, "pt") as file:
-        state = json.loads(file.metadata()["state"])
-    state["fixed"] |= {f"--{name}": value for name, value in fixed.items()}
-    text = json.dumps(state)
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    header = {"format_version": "1", "state": text, "checksum": checkpoint.checksum(text, tensors)}
-    save_file(tensors, path, header)
+@pytest.mark.parametrize("release", [FOURTH], indirect=True)
+def test_a_set_that_was_hashed_as_it_printed_is_still_left_out_of_a_test(release):
+    task = replace(LETTERS, load=loader(list, lambda: WITH_SETS, dict))
+    summary = spg.fit(task, model="llada", from_run="sets", eval_only=True)
+    assert (summary["left_out"], summary["after"]["n"]) == (16, 4)
 
 
 @pytest.mark.parametrize("release", [FIRST], indirect=True)
 def test_the_first_release_may_need_to_be_told_where_its_adapter_has_moved(release):
-    rewrite("lora", adapter="gone")
+    rewrite("lora", "fixed", adapter="gone")
     os.rename("lora/adapter", "moved")
     with refused("--adapter gone"):
         run("--out", "lora", "--resume")
@@ -206,6 +212,6 @@ def test_the_first_release_may_need_to_be_told_where_its_adapter_has_moved(relea
 )
 def test_the_first_release_s_runs_get_its_defaults(release, task, is_tiny, rounds, eval_every):
     """Its checkpoints hold neither the "run" nor the "memory" settings."""
-    rewrite("tiny", task=task, tiny=is_tiny)
+    rewrite("tiny", "fixed", task=task, tiny=is_tiny)
     _, s = spg.parse_flags(argv=["--out", "tiny", "--resume"])
     assert (s.rounds, s.eval_every, s.eval_data, s.log_completions) == (rounds, eval_every, "", 0)

@@ -12,9 +12,11 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from helpers import (
+    ENV,
     LETTERS,
     ROOT,
     best_at_validation,
@@ -32,7 +34,7 @@ from safetensors.torch import save
 
 import spg
 from spg_support.checkpoint import checksum, in_pieces, read_state
-from tasks import TASKS
+from tasks import TASKS, loader
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -222,6 +224,52 @@ def test_a_program_s_own_code_is_not_replaced_by_ours(part, changes, keywords):
     assert fit(resume=True, rounds=2)["after"]
 
 
+WITH_SETS = """
+from dataclasses import replace
+from random import Random
+import spg
+from helpers import LETTERS
+from tasks import loader
+
+rng = Random(0)  # Equal sets come up often, with their members added in different orders.
+drawn = [{"question": "?", "in": [{"set": set(rng.sample("abcdefgh", 4))}]} for _ in range(80)]
+spg.train(replace(LETTERS, load=loader(lambda: drawn[20:], lambda: drawn[:20], dict)))
+"""
+
+
+def test_a_task_whose_problems_hold_sets_resumes_in_another_process(monkeypatch):
+    hashes = []
+    for seed, flags in [("1", ["--tiny", "--rounds=1"]), ("2", ["--resume", "--rounds=2"])]:
+        monkeypatch.setitem(ENV, "PYTHONHASHSEED", seed)
+        process = start("-c", WITH_SETS, "--out=a", *flags)
+        _, errors = process.communicate()
+        assert process.returncode == 0, errors
+        hashes.append(read_state("a", "").seen)
+    assert hashes[0] == hashes[1] != []
+
+
+@pytest.mark.parametrize("key", [{}, {"key": lambda problem: frozenset(problem["set"])}])
+def test_equal_sets_are_one_problem_however_they_print(key):
+    one, other = ({"question": "?", "set": set(numbers)} for numbers in ([0, 8], [8, 0]))
+    assert one == other and repr(one) != repr(other)
+
+    def task(train, test):
+        return replace(LETTERS, load=loader(lambda: train, lambda: test, dict, **key))
+
+    fresh = {"question": "!", "set": {1}}
+    spg.fit(task([one], [fresh]), tiny=True, rounds=1, out="a")
+    spg.fit(task([other], [fresh]), rounds=2, out="a", resume=True)
+    summary = spg.fit(task([], [other, one, fresh]), from_run="a", eval_only=True)
+    assert (summary["left_out"], summary["after"]["n"]) == (1, 1)
+
+
+@pytest.mark.parametrize("kind", [numpy.float32, numpy.int64, torch.tensor])
+def test_a_figure_may_be_one_of_numpy_s_numbers(kind):
+    task = replace(LETTERS, figures=lambda problems, texts: {"my_accuracy": kind(2)})
+    assert spg.fit(task, tiny=True, rounds=1, out="a")["after"]["my_accuracy"] == 2
+    assert read_state("a", "").metrics[0]["validation_my_accuracy"] == 2
+
+
 def edited(old, new):
     return lambda path: path.write_bytes(path.read_bytes().replace(old, new, 1))
 
@@ -242,7 +290,7 @@ def flip_a_bit(path):
         (flip_a_bit, [], "damaged"),
         (edited(b"--task", b"--TASK"), [], "damaged"),
         (edited(b'"checksum"', b'"CHECKSUM"'), [], "checksum"),
-        (edited(b'"format_version":"2"', b'"format_version":"9"'), [], "newer"),
+        (edited(b'"format_version":"3"', b'"format_version":"9"'), [], "newer"),
     ],
 )
 def test_refusals_change_nothing(finished, here, damage, flags, cause):
