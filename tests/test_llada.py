@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import spg
+from tasks import TASKS, worked_example
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,36 @@ def test_prompts_match_the_original(shared, expected):
     _, tokenizer = spg.load_llada(shared / "reference/llada-mini")
     for chat in expected["chat"]:
         assert spg.encode_prompt(tokenizer, chat["messages"][0]["content"]) == chat["input_ids"]
+
+
+@pytest.fixture(scope="module")
+def real_tokenizer(shared):
+    return spg.load_tokenizer(shared / "reference/llada-tokenizer", keep_template=False)
+
+
+def test_the_real_tokenizer_gives_a_prompt_its_published_ids(real_tokenizer):
+    question = (
+        "Lily can run 12 kilometers per hour for 4 hours. After that, she runs 6 kilometers per"
+        " hour. How many kilometers can she run in 8 hours?"
+    )
+    published = """
+        126080 126346 3840 126347 198 198 86059 560 2001 220 16 17 44137 854 6984 352 220 19 3871 13
+        4474 378 11 1285 9660 220 21 44137 854 6984 13 2071 1494 44137 560 1285 2001 296 220 23 3871
+        30 126348 126346 598 10450 126347 198 198
+    """
+    assert spg.encode_prompt(real_tokenizer, question) == list(map(int, published.split()))
+
+
+def test_a_worked_sudoku_fits_in_a_completion(shared, real_tokenizer):
+    data = TASKS["sudoku"].load("", str(shared / "data/test_sudoku_split_new.csv"), True)
+    longest = {}  # by the number of blanks
+    for problem in data.train[::20] + data.test:
+        reply = "".join(worked_example(problem).partition("<reasoning>")[1:]).rstrip()
+        ids = real_tokenizer.encode(f"{reply}<|eot_id|><|endoftext|>", add_special_tokens=False)
+        blanks = problem["puzzle"].count("0")
+        longest[blanks] = max(len(ids), longest.get(blanks, 0))
+        assert ids[-2:] == [126348, 126081]
+    assert sorted(longest) == [7, 8, 9, 10, 11, 12] and max(longest.values()) <= 256
 
 
 @pytest.mark.parametrize("token", ["<|mdm_mask|>", "<|endoftext|>", "<|eot_id|>"])

@@ -16,7 +16,6 @@ from random import Random
 from statistics import fmean
 
 import pytest
-import regex
 from helpers import SOLVED, SUDOKU, tagged
 
 import tasks
@@ -201,23 +200,12 @@ def test_a_sudoku_test_file_leaves_100_grids_and_leaks_none(tmp_path, count, kep
 
 # ---- Sudoku's worked examples ----
 
-# The pieces into which a tokenizer like LLaDA's first cuts a text. Most become one token.
-PIECE = regex.compile(
-    r"""
-      [^\r\n\p{L}\p{N}]?+ \p{L}+         # a word, with the space or mark before it
-    | \p{N}                              # one digit
-    | [ ]? [^\s\p{L}\p{N}]++ [\r\n]*     # punctuation
-    | \s*[\r\n] | \s+(?!\S) | \s+        # white space
-    """,
-    regex.VERBOSE,
-)
 
-
-def test_an_imitation_of_the_examples_is_sound_fits_and_earns_1():
+def test_an_imitation_of_the_examples_is_sound_and_earns_1():
     hardest = {"puzzle": "1000000200400300", "solution": "1234341221434321"}  # 12 blanks
     for problem in [hardest, *generated("sudoku").train[::20]]:
         reply = "".join(worked_example(problem).partition("<reasoning>")[1:])
-        assert len(PIECE.findall(reply)) < 240 and tasks.sudoku_reward(problem, reply) == 1
+        assert tasks.sudoku_reward(problem, reply) == 1
 
         # Each step follows from the clues and the steps before it.
         grid = dict(zip(product(range(4), range(4)), problem["puzzle"]))
