@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import spg
 
@@ -25,19 +26,29 @@ def run_alone(program):
 def test_it_trains_an_adapter_on_a_reward_of_your_own(llada, here):
     shutil.copytree(llada, spg.LLADA)  # A folder of that name stands in for the download.
     page = (ROOT / "docs" / "training.md").read_text("utf-8")
-    (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    program, loading = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
 
     done = run_alone(program)
     assert done.returncode == 0, done.stderr
 
     # Every B starts at zero, so each of these has been trained.
-    weights = load_file("lora.safetensors")
+    weights = {name: weight.clone() for name, weight in load_file("lora.safetensors").items()}
     trained = [weight for name, weight in weights.items() if "lora_B" in name]
     assert len(trained) == 8 and all(weight.any() for weight in trained)
 
+    # The page's way to load them fails without the adapter, and on a file that lacks any of it.
     model, _ = spg.load_llada(spg.LLADA)
+    names = {"model": model, "load_file": load_file}
+    with pytest.raises(RuntimeError, match="Unexpected"):
+        exec(loading, names)
+
     spg.add_lora(model, rank=128, alpha=64)
-    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    exec(loading, names)
+    assert all(model.get_parameter(name).equal(weight) for name, weight in weights.items())
+
+    save_file({name: weights[name] for name in list(weights)[1:]}, "lora.safetensors")
+    with pytest.raises(RuntimeError, match="Missing"):
+        exec(loading, names)
 
 
 def test_its_command_names_what_it_lacks(here):
