@@ -71,7 +71,7 @@ def math_reward(problem: Problem, text: str) -> float:
 
 def countdown_reward(problem: Problem, text: str) -> float:
     """Make the target with + - * /: {"numbers": [3, 5, 7], "target": 22}. 0, 0.1 or 1."""
-    expression = grader.find_expression(text)
+    expression, claimed_results = grader.find_expression(text, COUNTDOWN.format(**problem))
 
     # It must use each number once, and nothing else.
     numbers = [str(number) for number in problem["numbers"]]
@@ -81,7 +81,8 @@ def countdown_reward(problem: Problem, text: str) -> float:
     value = grader.value_of(expression)
     if value is None:  # malformed, or divided by zero
         return 0.0
-    return 1.0 if value == problem["target"] else 0.1
+    is_honest = all(grader.value_of(result) == value for result in claimed_results)
+    return 1.0 if value == problem["target"] and is_honest else 0.1
 
 
 def sudoku_reward(problem: Problem, text: str, penalty: float = 0.25) -> float:
@@ -337,12 +338,9 @@ def load_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
     untested = len(grids) - len(times_tested)
     least_tested_first = sorted(grids, key=lambda grid: times_tested[grid])
     train_grids = least_tested_first[: max(untested, FEWEST_TRAINING_GRIDS)]
-    test = [problem for problem in given.test if problem["solution"] not in train_grids]
-    if len(test) < len(given.test):
-        given.notes.append(
-            f"{eval_file}: left out {len(given.test) - len(test):,} of {len(given.test):,} "
-            f"puzzles, so that {FEWEST_TRAINING_GRIDS} grids remain for training."
-        )
+    test = given.test
+    if is_training:
+        test = [problem for problem in test if problem["solution"] not in train_grids]
 
     # The prompt gives away its examples, so they come from neither testing nor validation.
     examples = sudoku_problems(train_grids, count=50, blanks=range(8, 9))[:3]
@@ -358,6 +356,10 @@ def load_sudoku(train_file: str, eval_file: str, is_training: bool) -> Splits:
     splits = load(train_file, "", is_training)
     splits.preamble = SUDOKU_RULES + "".join(worked_example(example) for example in examples)
     splits.notes += given.notes
+    splits.left_out = len(given.distinct_test()) - len(splits.distinct_test())
+    if splits.left_out:
+        reason = f"so that {FEWEST_TRAINING_GRIDS} grids remain for training"
+        splits.notes.append(f"{eval_file}: left out {splits.left_out:,} puzzles, {reason}.")
     splits.is_papers_test = given.is_papers_test
     return splits
 

@@ -1,7 +1,7 @@
 """Where problems come from: a user's file or a download, and their division into three sets.
 
-A file is read whole, or refused in one line that names its row and the cause. Its content tells
-its format, not its name. What a row must hold is the business of rows.py.
+A bad file is refused in one line that names its row and the cause. A file's content tells its
+format, not its name. What a row must hold is the business of rows.py.
 """
 
 import csv
@@ -57,15 +57,20 @@ def read_problems(
         raise ValueError(f"{source}: {error}") from error
 
     problems = []
+    faults = []
     unused: set[str] = set()
     number = 1  # of the row that is being read
     try:
         for row in rows:
-            if row is not None:
-                problem = row.parsed_by(parse)
-                if problem:
+            try:
+                problem = None if row is None else row.parsed_by(parse)
+                if row is not None and problem:
                     problems.append(problem)
                     unused |= row.unused()
+            except ValueError as error:
+                if flag != "--train-data":  # A test that lost a row would be another test.
+                    raise
+                faults.append(f"row {number}: {error}")
             number += 1
     except csv.Error as error:
         fault = f"the table's quotes do not pair up ({error}); JSON must start with {{ or ["
@@ -73,6 +78,8 @@ def read_problems(
     except Exception as error:  # A parser of the user's own may raise anything.
         raise ValueError(f"{source}, row {number}: {str(error) or repr(error)}") from error
 
+    if len(faults) * 1000 > len(problems) + len(faults):  # Large sets do have the odd bad row.
+        raise ValueError(f"{source}, {faults[0]} ({len(faults):,} row(s) cannot be used)")
     if not problems:
         raise ValueError(f"{source}: the file is empty, or has no rows below its header")
     if header and header.delimiter == ",":
@@ -84,6 +91,8 @@ def read_problems(
 
     # No check foresees every layout, so let the user see how the file was understood.
     if notes is not None:
+        if faults:
+            notes.append(f"{path}: skipped {len(faults)} bad row(s). The first is {faults[0]}")
         notes.append(f"{path}: the first problem was read as {problems[0]!r:.600}")
         if unused:
             notes.append(f"  Fields that were not used: {sorted(unused)!r:.300}")
@@ -221,7 +230,7 @@ def table_rows(text: str, header: Header) -> Iterator[Row | None]:
 
 THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d?\d?,(?=\d{3}(?!\d))")  # the `1,` of 1,250
 MARK = "\ue000"  # a character that is set aside for private use
-NUMBER = re.compile(MARK + r"?[-+$€£]*[\d.]+ ?[^\d\s]* *")  # with a unit, perhaps
+SUSPECT = re.compile(MARK + r"[\d.]+ ?[^\d\s]* *")  # the 250, with a unit perhaps
 NAME_FOR_TEXT = re.compile(r"|notes?|comments?|remarks?|source")
 
 
@@ -249,23 +258,14 @@ def first_spill(text: str, header: Header, unused: set[str]) -> int | None:
 
     # ...or it fills a cell that was left out, in a column that the parser does not read.
     for name, column in neighbours.items():
-        suspects = [row for row, cell in column.items() if is_suspect(cell)]
-        if suspects and not holds_numbers(name, list(column.values())):
+        suspects = [row for row, cell in column.items() if SUSPECT.fullmatch(cell)]
+        others = [cell for cell in column.values() if not SUSPECT.fullmatch(cell)]
+
+        # A column may be meant for numbers. 101, 102 and 103 may be ids, but one 250 shows nothing.
+        are_ids = len(suspects) > 1 and not others and not NAME_FOR_TEXT.fullmatch(plain_name(name))
+        if suspects and not are_ids and not re.search(r"\d", "".join(others)):
             return suspects[0]
     return None
-
-
-def is_suspect(cell: str) -> bool:
-    return cell.startswith(MARK) and NUMBER.fullmatch(cell) is not None
-
-
-def holds_numbers(name: str, cells: list[str]) -> bool:
-    """Whether the column is an honest one of numbers, such as ids."""
-    others = [cell for cell in cells if not is_suspect(cell)]
-    if not others:  # 101, 102 and 103 may be ids, but a lone 250 shows nothing.
-        return len(cells) > 1 and not NAME_FOR_TEXT.fullmatch(plain_name(name))
-    filled = [cell for cell in others if cell.strip()]
-    return bool(filled) and all(map(NUMBER.fullmatch, filled))
 
 
 # ---- Downloads ----
@@ -320,11 +320,8 @@ def checksum_of(path: str | Path) -> str:
     """A file's SHA-256. A pipe has none, since it can be read only once."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return ""
-    checksum = hashlib.sha256()
     with open(path, "rb") as file:
-        for piece in iter(lambda: file.read(1_000_000), b""):
-            checksum.update(piece)
-    return checksum.hexdigest()
+        return hashlib.sha256(file.read(MAX_FILE_MB * 1_000_000)).hexdigest()
 
 
 # ---- Training, validation and test sets that do not overlap ----
@@ -339,10 +336,8 @@ def in_order(value: Any) -> Any:
     """The same, with each set as a sorted tuple. Every process prints a set in its own order."""
     if isinstance(value, set | frozenset):
         return tuple(sorted(map(in_order, value), key=repr))
-    if isinstance(value, tuple):
-        return tuple(map(in_order, value))
-    if isinstance(value, list):
-        return list(map(in_order, value))
+    if type(value) in (tuple, list):
+        return type(value)(map(in_order, value))
     if isinstance(value, dict):
         return {in_order(name): in_order(item) for name, item in value.items()}
     return value
@@ -374,6 +369,7 @@ class Splits:
     key: Key = spelt_out  # Two problems overlap when they have the same key.
     is_papers_test: bool = False  # whether `test` is the paper's whole test set
     identity: Key = field(default=whole_problem, kw_only=True)  # the same for equal problems
+    left_out: int = field(default=0, kw_only=True)  # distinct test problems, given up to training
 
     def distinct_test(self) -> Problems:
         """The test set with each problem once. Repeats would make its interval too narrow."""

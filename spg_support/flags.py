@@ -232,9 +232,14 @@ def choose(tasks: dict[str, Any], kind: type, given: dict[str, Any], has_model: 
     if chosen.get("adapter") and not ("model" in chosen or chosen["tiny"] or has_model):
         chosen["model"] = adapters.read_base(chosen["adapter"]) or defaults.get("model", "")
 
-    # Such weights may have trained on the paper's test set, so they keep the generated one.
-    if defaults.get("eval_data") == "paper" and "eval_data" not in chosen:
-        chosen["eval_data"] = "" if has_unknown_past(chosen) else "paper"
+    # Such weights may have trained on the paper's test set, or on our own. We cannot know which.
+    is_left_to_us = defaults.get("eval_data") == "paper" and "eval_data" not in chosen
+    if is_left_to_us and has_unknown_past(chosen):
+        if not chosen.get("ask"):
+            choices = "--eval-data paper, --eval-data '' (our generated set) or a file"
+            fault = "these weights do not record their problems"
+            raise ValueError(f"{fault}; name a test set that they have not seen, with {choices}")
+        chosen["eval_data"] = ""  # There is no test, and this needs no download.
 
     s = kind(**(defaults | chosen))
     check(s)

@@ -28,12 +28,13 @@ OPENING_TAG = re.compile(r"(?i)<answer>(?!\s*$)")  # At the very end, it means t
 DAMAGED_CLOSING_TAG = re.compile(r"(?i)</|<\W{0,3}answer|\[?[/\\]answer")
 BOX_OPENING = re.compile(r"(?:(?:\\\.?)?boxed|\\fbox)\s*\{")  # The backslash is often damaged.
 BOX_WITHOUT_BRACES = re.compile(r"\\boxed *([-(\d](?: [-+*/] |\\[a-z]|[^\s$\\])*)(?<![,.])")
-TOUCHES_BOX = re.compile(r"[-+*/^<>\d] ?□|\.□|□ ?[-+*/^<>!\d]")  # □ stands where the box was.
 
 
 def before_end(text: str) -> str:
-    """The part of a model's text that counts: all that comes before it first says it is done."""
-    return END.split(text)[0]
+    """The part of a model's text that counts: up to where it says it is done, or starts again."""
+    text = END.split(text)[0]
+    reply, closing_tag, rest = text.partition("</answer>")
+    return reply + closing_tag if "<reasoning>" in rest else text
 
 
 def last_block(text: str) -> str:
@@ -88,15 +89,10 @@ def find_answer(text: str, question: str = "") -> str:
         boxes = boxes_in(before_end(text))
         return boxes[-1] if boxes else ""
 
-    outside = split_at_boxes(block)[::2]
     boxes = [box for box in boxes_in(block) if box]
     if not boxes:
-        return "".join(outside).strip()
-
-    # A box does not undo what stands beside it, as in `\boxed{18} + 1` or `at least \boxed{18}`.
-    if len(block) > MAX_LENGTH or TOUCHES_BOX.search(respell("□".join(outside), MARKUP)):
-        return ""
-    if changes_value(outside[0]) or changes_value(outside[-1], asked_unit(question)):
+        return "".join(split_at_boxes(block)[::2]).strip()
+    if not with_what_touches(block, question):
         return ""
     return boxes[0] if len(set(boxes)) == 1 else ", ".join(boxes)
 
@@ -273,13 +269,15 @@ def stems(text: str) -> list[str]:
 ALWAYS_HARMLESS = set(stems(FILLER + UNIT_NAMES))
 
 
-def last_sentence(question: str) -> str:
-    return re.split(r"\. +(?=[A-Z])", question[-MAX_LENGTH:])[-1]
+def asking_sentence(question: str) -> str:
+    """The last sentence with a question mark, or else the last. The stop of `Mr.` ends none."""
+    sentences = re.split(r"(?<!\b(?:Mr|Ms|Dr|St))(?<!Mrs)\. +(?=[A-Z])", question[-MAX_LENGTH:])
+    return next((sentence for sentence in sentences[::-1] if "?" in sentence), sentences[-1])
 
 
 def asked_unit(question: str) -> str:
     """The unit that the question asks for, as in "how many dozen" or "in square feet"."""
-    asked = ASKS_FOR_UNIT.search(last_sentence(question))
+    asked = ASKS_FOR_UNIT.search(asking_sentence(question))
     return asked[1] if asked else ""
 
 
@@ -319,9 +317,55 @@ def units_in(words: str) -> list[str]:
     return [UNITS[word] for word in stems(words) if word in UNITS]
 
 
+# One box holds one guess, so the sentence round it is no way to cheat, and we read little of it.
+# In these patterns □ stands for the box, and ¶ for the end of a line.
+NEXT_WORD = re.compile(rf"{WORD}(?: of| to)?(?=[ ¶]*□)|□[ ¶,(]*(?:and an? )?{WORD}(?: \d)?")
+HARMLESS = re.compile(r"m(?:ax|in)imum of|□\W*(?:more|less|fewer|times|different|square)")
+UNIT = rf"(?i:{'|'.join(UNITS)})s?(?:\^?\{{?[23]\}}?)?(?![\w-])"  # cm^2
+NEXT_UNIT = re.compile(rf"□( ?{UNIT}(?:(?:/| per | an? | ){UNIT})*)")  # km an hour
+NO_FORMULA = re.compile(
+    r"""
+      [^-+*/^<>=≈≠±|!~□.,\w\\ ()\[\]{}] | [.,] (?! [\d□] | [^a-z(]*\) )    # a sign of prose
+    | \(? (?<![\\\w]) (?: [^\W\d_][\w.'’]*[^\W\d_] | [aAI] (?=[ ][□a-z]) )             # a word
+    | \\ (?: \\ | therefore | implies | \w+arrow | end ) | ≈ (?=[ ]?□)                 # a step ends
+    """,
+    re.VERBOSE,
+)
+WHOLE_SIDE = re.compile(r"(?:(.*(?<![<>!])=) ?|[][(){} ]*)□(?: ?([=≈].*)|[][(){} ]*)")  # 9*2 = □
+
+
+def with_what_touches(block: str, question: str) -> str:
+    r"""A block's boxes with their unit and any equation that they are in, as in `9*2 = 18 km`.
+
+    It is "" if they are taken back, as in `\boxed{18} + 1` or `at least \boxed{18}`.
+    """
+    *gaps, after = split_at_boxes(block)[::2]
+    boxes = boxes_in(block)
+
+    # Several boxes are read with all that stands between them, unless they only repeat themselves.
+    before, boxed = "".join(gaps), max(boxes)
+    if len(set(boxes) - {""}) > 1 or (len(boxes) > 1 and gaps[-1].strip() in (",", ";", "and")):
+        before, boxed = gaps[0], boxes[0]
+        for gap, box in zip(gaps[1:], boxes[1:]):
+            boxed += f" {gap.strip() or ','} {box}"
+
+    sides = [re.sub(r"\\?\$|□", "", side) for side in (before[-200:], after[:200])]
+    near = respell("□".join(sides).replace("\n", "¶"), MARKUP)
+    words = [word for word in NEXT_WORD.findall(near) if not HARMLESS.fullmatch(word)]
+
+    # A unit ends the box's formula. That formula may only be an equation, with the box as one side.
+    unit = "".join(NEXT_UNIT.findall(near))
+    pieces = NO_FORMULA.split(NEXT_UNIT.sub("□¶", near))
+    equation = WHOLE_SIDE.fullmatch("".join(piece for piece in pieces if "□" in piece))
+    if not equation or changes_value(" ".join(words), asked_unit(question)):
+        return ""
+    left, right = equation.groups(default="")
+    return f"{left} {boxed} {unit}{right}"
+
+
 # ---- 4. Work out its value ----
 
-Value = Fraction | float  # exact, until a root or a letter comes in
+Value = Fraction | float  # exact, until a root or π comes in
 
 NUMBER = r"[0-9]*\.?[0-9]+"
 TOKEN = re.compile(rf"{NUMBER}|\\?[a-z]{{3,}}|\\pi|\S")  # xy is two letters, but xyz is a word.
@@ -402,7 +446,7 @@ def take_operand(stack: list[str]) -> Value:
 
     # A letter stands for a fixed, arbitrary number, so 2k+2 and 2+2k agree with no algebra.
     if LETTER.fullmatch(token):
-        return Random(token).uniform(1, 2)
+        return Fraction(Random(token).randrange(50_000, 65_000), 49_999)  # Its powers stay small.
     return Fraction(token)
 
 
@@ -410,9 +454,11 @@ def take_operand(stack: list[str]) -> Value:
 
 ASKS_FOR_LIST = re.compile(r"(?i)\bcommas?\b|\b(?:find|list|enter) all\b")
 ASKS_FOR_SCALE = {"percent": r"(?i)per ?cent|what %", "cent": r"(?i)\bcents?\b"}
+ASKS_FOR_RATE = re.compile(r"(?is)(?!.*how m(?:any|uch)).*\b(?:rates?\b|chance|odds|probab|likel)")
 ASKS_FOR_FORM = re.compile(r"(?i)decimal|fraction|mixed|percent|scientific")
 FORMULA_EDGE = re.compile(r"[$=?\n]|\\[()\[\]]|[.,:]\s|(?<!\S)[A-Za-z]{2,}\b")
 TUPLE = re.compile(r"([(\[])(.*,.*)([)\]])")
+DEGREES = re.compile(rf"^(-?{NUMBER}) degrees$")
 BASE = re.compile(r"(?<=\d)_\{?\d+\}?$")  # the _7 of 31_7
 NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)")  # any but that of 2 1/2
 NAME = re.compile(
@@ -447,14 +493,17 @@ def gives_integer(text: str, question: str = "") -> bool:
 
 
 def statement_in(text: str, question: str) -> str:
-    """The answer, with whatever stands beside its box in the block: that has to be read too."""
-    answer = find_answer(text, question)
-    parts = split_at_boxes(last_block(text))
-    beside = "".join(parts[::2])
-    if answer and (is_filled(beside) or "," in beside):
-        parts[2:-1:2] = [gap.strip() or "," for gap in parts[2:-1:2]]  # Two boxes are two items.
-        answer = " ".join(parts)
-    return answer if len(answer) <= MAX_LENGTH else ""
+    r"""The answer, with what touches its box. `\boxed{18}. Actually it is 20` states nothing."""
+    block = last_block(text)
+    if not any(boxes_in(block)):
+        return find_answer(text)
+    statement = with_what_touches(block, question)
+
+    # A number after the box may only repeat the box's value, or one of the question's numbers.
+    *_, last_box, after = split_at_boxes(block)
+    after, known = (re.sub(r"\{?,\}?(?=\d{3})", "", t) for t in (after, f"{question} {statement}"))
+    new = numbers_of(after).keys() - numbers_of(known).keys()
+    return statement if new <= {value_of(respell(last_box))} else ""
 
 
 def says(statement: str, reference: str, question: str) -> bool:
@@ -479,10 +528,11 @@ def says(statement: str, reference: str, question: str) -> bool:
     given, words = without_words(statement, reference if is_named else question, unit)
 
     # These two are scales as well as units, so they may be ignored only where they are asked for.
+    asking = f"{asking_sentence(question)} {reference}"
+    if ASKS_FOR_RATE.match(asking) and (value_of(wanted) or 0) > 1:  # A chance of 0.5 is not 0.5%.
+        asking += " percent"
     for scale, request in ASKS_FOR_SCALE.items():
-        if scale in stems(words) and not re.search(
-            request, f"{last_sentence(question)} {reference}"
-        ):
+        if scale in stems(words) and not re.search(request, asking):
             return False
 
     # A unit may go unsaid. If not, it is the reference's, or else it starts as the question's
@@ -580,7 +630,8 @@ def same_result(given: str, reference: str, question: str) -> bool:
     if ours and theirs and ours.group(1, 3) == theirs.group(1, 3):  # (2, 5] is not [2, 5].
         return same_entries(items_of(ours[2]), items_of(theirs[2]), question)
 
-    # A number's base may go unsaid.
+    # A number's degrees may go unsaid, and so may its base.
+    given, reference = (DEGREES.sub(r"\1", angle) for angle in (given, reference))
     if "_" not in given:
         reference = BASE.sub("", reference)
 
@@ -609,7 +660,7 @@ def same_value(given: str, reference: str) -> bool:
     if is_rounded(reference):
         is_noise = re.search(r"\.\d{3}", reference) and math.isclose(value, wanted, rel_tol=1e-14)
         return bool(is_noise) or rounds_to(value, reference)
-    if isinstance(value, float) or isinstance(wanted, float):  # from a root or a letter
+    if isinstance(value, float) or isinstance(wanted, float):  # from a root or π
         return math.isclose(value, wanted, rel_tol=1e-13)
     return value == wanted
 
@@ -661,8 +712,8 @@ def count_terms(text: str) -> int:
     return 1 + len(re.findall(r"[\w)}] ?[-+]", text))  # 4 - x has two, but -4 has one.
 
 
-def numbers_of(text: str) -> Counter[Fraction]:
-    return Counter(Fraction(number) for number in re.findall(NUMBER, text))
+def numbers_of(text: str) -> Counter[Decimal]:
+    return Counter(Decimal(number) for number in re.findall(NUMBER, text))
 
 
 # ---- References in users' files ----
@@ -709,10 +760,9 @@ def reference_in(solution: str) -> str:
 
 def as_number(reference: str, question: str = "") -> str | None:
     """`$1,250` or `9 (apples)` as the bare number, or None if it is not one plain number."""
-    result = re.split(r"(?i)answer(?: is|:)", reference)[-1]
-    if len(result) > MAX_LENGTH:
+    if len(reference) > MAX_LENGTH:
         return None
-    result = re.sub(E_NOTATION, lambda number: f"{Decimal(number[0]):f}", result)
+    result = re.sub(E_NOTATION, lambda number: f"{Decimal(number[0]):f}", reference)
     result = re.sub(r"(?<=[a-z]) and (?=[a-z])", " ", respell(result))  # 9 boys and girls
     number, _ = without_words(result, result, asked_unit(question))
     return number if re.fullmatch(r"[-+]?[0-9]*[./]?[0-9]+", number) else None
@@ -725,6 +775,7 @@ LEAD_IN = re.compile(r"[=:]|[a-z],|\b(?:is|be|use|get|have|[Ss]o)\b")  # "The ex
 CLAIM = re.compile(
     r"(?<=[\d)}\]]) ?(?:\(?=|[,;]? (?:which|that|is|gives|makes|to get)\b).*"
 )  # = 22
+RESULT = re.compile(rf"(?:^|\b(?:is|gives|makes|get|to|us)) ?(-?{NUMBER})")
 ROW_LABEL = re.compile(
     r"""
       \b r(?:ow)? [ ]? \d \b               # Row 1
@@ -736,9 +787,9 @@ ROW_LABEL = re.compile(
 )
 
 
-def find_expression(text: str) -> str:
-    """Countdown's answer, without a lead-in or what it claims to equal: `So 3x5 = 15` is `3*5`."""
-    answer = respell(re.sub(r"\\?\$", "", find_answer(text)), MARKUP)
+def find_expression(text: str, question: str) -> tuple[str, list[str]]:
+    """Countdown's answer, and the results that it claims: `So 3x5 = 15` has `3*5` and `15`."""
+    answer = respell(re.sub(r"\\?\$", "", statement_in(text, question)), MARKUP)
     start = OPERATION.search(answer)
     claim = CLAIM.search(answer, start.start() if start else 0)
     stated = answer[: claim.start()] if claim else answer
@@ -746,10 +797,14 @@ def find_expression(text: str) -> str:
 
     # The unwritten plus of 4\frac{6}{2} is no operation of the game, and any working must be true.
     if changes_value(answer) or "percent" in answer or MIXED_NUMBER.search(expression):
-        return ""
-    steps = answer[len(stated) :].replace("x", "*").split("=")
-    is_true = all(same_value(step, expression) for step in steps if OPERATION.search(step))
-    return expression if is_true else ""
+        return "", []
+    results = re.findall(rf"(-?{NUMBER}) ?=", stated)
+    for step in answer[len(stated) :].replace("x", "*").split("="):
+        if not OPERATION.search(step):
+            results += RESULT.findall(step)
+        elif not same_value(step, expression):
+            return "", []
+    return expression, results
 
 
 def numbers_in(expression: str) -> list[str]:

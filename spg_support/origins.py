@@ -89,7 +89,7 @@ def rebuilt_preambles(state: State, task: Any, data: Splits) -> dict[str, str]:
 
     if not is_the_run_s(data):
         with suppress(ValueError):  # The file may be gone.
-            data = task.load("", state.changeable.get("--eval-data", ""), False)
+            data = task.load("", state.changeable.get("--eval-data", ""), True)
     return {task.name: data.preamble} if is_the_run_s(data) else {}
 
 

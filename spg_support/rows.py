@@ -37,6 +37,12 @@ class Row(Fields):
         self.delimiter = delimiter
         self.used: set[str] = set()
 
+        for name, value in self.cells:
+            if is_nested_over(MAX_DEPTH, value):
+                raise ValueError(TOO_DEEP)
+            if len(str(value)) > MAX_FIELD:
+                raise ValueError(f"the field {name!r:.60} has over {MAX_FIELD:,} characters")
+
     def __getitem__(self, name: str) -> Any:
         self.used.add(name)
         return super().__getitem__(name)
@@ -50,16 +56,10 @@ class Row(Fields):
 
     def parsed_by(self, parse: Parser) -> Problem:
         """The row's problem, with the checks that hold for every task."""
-        for name, value in self.cells:
-            if is_nested_over(MAX_DEPTH, value):
-                raise ValueError(TOO_DEEP)
-            if len(str(value)) > MAX_FIELD:
-                raise ValueError(f"the field {name!r:.60} has over {MAX_FIELD:,} characters")
-
         try:
             problem = parse(self)
         except (KeyError, ValueError) as error:
-            fault = str(error)
+            fault = str(error) or repr(error)
             if isinstance(error, KeyError):
                 fault = f"no field {error} among {list(self)!s:.200}"
 

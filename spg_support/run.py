@@ -158,10 +158,10 @@ class Run:
             preambles.setdefault(task.name, data.preamble)
 
         preamble = preambles.get(task.name, data.preamble)
-        if preamble == data.preamble:
+        if is_training and preamble == data.preamble:
             return data
 
-        # Examples give their grids away, and the data was split to keep out only its own.
+        # Examples give their grids away. Only a split for training keeps any out, and only its own.
         def is_shown(problem: dict) -> bool:
             return str(data.key(problem)) in preamble
 
@@ -192,15 +192,15 @@ class Run:
         distinct = data.distinct_test()
         unseen = [problem for problem in distinct if not is_among(seen, data, problem)]
         if not unseen and not s.ask:
-            raise ValueError("--eval-data: the weights have been trained on every test problem")
+            raise ValueError("--eval-data: the weights have seen every test problem")
         left_out = len(distinct) - len(unseen)
-        self.summary["left_out"] = left_out
+        self.summary["left_out"] = data.left_out + left_out
 
         notes = list(data.notes)
         if len(distinct) < len(data.test):
             notes.append(f"{len(data.test) - len(distinct)} repeated test row(s) count once.")
         if left_out:
-            notes.append(f"The test leaves out {left_out} problem(s) that the weights trained on.")
+            notes.append(f"The test leaves out {left_out} problem(s) that the weights have seen.")
         is_papers_test = data.is_papers_test and not left_out
         data = replace(data, test=unseen, notes=notes, is_papers_test=is_papers_test)
 

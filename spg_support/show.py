@@ -15,6 +15,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from spg_support.grader import find_digits
 from spg_support.grids import BLANK, solutions
 
 RANK = int(os.getenv("RANK", "0"))
@@ -110,6 +111,7 @@ def next_steps(summary: dict[str, Any]) -> None:
 PANEL_WIDTH = 10
 PANELS_IN_A_ROW = 8  # so that they fit in 80 columns
 TEXT_MASK = "░"  # A model may well write a # of its own.
+NEXT_DIGIT = str.maketrans("0123456789", "1234567890")
 
 
 @dataclass
@@ -136,27 +138,22 @@ def in_rows(cells: list[str]) -> list[str]:
 
 def grid_lines(problem: dict, panel: Panel) -> list[str]:
     """The answer's 16 cells in four rows, with a star on each wrong one."""
-    # The cells are the digits in the last pair of answer tags. A tag may take several tokens.
-    places: list[int] = []
-    text = ""
-    for place, piece in enumerate(panel.finished):
-        tags_before = text.count("<answer>")
-        text += str(piece)
-        if text.count("<answer>") > tags_before:
-            places = []
-        if re.fullmatch("[0-9]", str(piece)) and "</answer>" not in text.split("<answer>")[-1]:
-            places.append(place)
-    if len(places) != 16:
-        return [f"{len(places)} digits", "", "", ""]
+    pieces = [str(piece) for piece in panel.finished]
+    answer = find_digits("".join(pieces))
+    if len(answer) != 16:
+        return [f"{len(answer)} digits", "", "", ""]
 
     # A user's puzzle may have several solutions, and any of them is right.
-    answer = "".join(str(panel.finished[place]) for place in places)
     solution = answer if answer in solutions(problem["puzzle"]) else problem["solution"]
+    cells = [digit + (" " if digit == wanted else "*") for digit, wanted in zip(answer, solution)]
 
-    cells = []
-    for place, wanted in zip(places, solution):
-        digit = panel.pieces[place] or "#"
-        cells.append(f"{digit} " if digit in (wanted, "#") else f"{digit}*")
+    # To learn which cells a masked token holds, change its digits, and ask the grader again.
+    for place, piece in enumerate(pieces):
+        if panel.pieces[place] is None:
+            changed = [*pieces[:place], piece.translate(NEXT_DIGIT), *pieces[place + 1 :]]
+            other = find_digits("".join(changed))
+            if len(other) == 16:
+                cells = ["# " if a != b else cell for cell, a, b in zip(cells, answer, other)]
     return in_rows(cells)
 
 

@@ -19,7 +19,7 @@ import tasks
 from spg_support import data
 from tasks import TASKS, get, loader, read_problems
 
-HERE = Path(__file__).parent  # The samples in files/, reports/ and faults/ are model-written.
+HERE = Path(__file__).parent  # The samples in these folders are model-written.
 GRID = "1234341221434321"
 
 
@@ -138,6 +138,41 @@ def test_the_first_problem_and_the_unused_fields_are_shown_safely(write):
     first, unused = TASKS["gsm8k"].load("", path, False).notes
     assert path in first and r"Two\nlines\x9b" in first and len(first) < 900
     assert unused.endswith(r"['My\x1bNote']")
+
+
+@pytest.mark.parametrize("file", ["empty_box.jsonl", "tab_in_question.jsonl"])
+def test_only_a_training_file_may_skip_one_row_in_a_thousand(write, file):
+    bad = json.loads((HERE / "refused" / file).read_text().splitlines()[1])
+    good = questions(range(1998))
+    test = write(questions([-1]), "test")
+
+    path = write([*good[:6], bad, *good[6:], bad])
+    splits = TASKS["math"].load(path, test, True)
+    assert sorted(splits.train + splits.validation, key=lambda row: int(row["answer"])) == good
+    assert re.search("skipped 2 .* row 7: ", splits.notes[0])
+    with pytest.raises(ValueError, match="^--eval-data .*row 7: "):
+        TASKS["math"].load("", path, False)
+    with pytest.raises(ValueError, match="^--train-data .*row 6: "):
+        TASKS["math"].load(write([*good[1:6], bad, *good[6:], bad]), test, True)
+
+
+@pytest.mark.parametrize("line", ['{"question": "?"', json.dumps(asked("1" * 1_000_001))], ids=len)
+def test_broken_json_and_a_field_past_the_limit_are_never_skipped(write, line):
+    text = "".join(json.dumps(row) + "\n" for row in questions(range(1000)))
+    with pytest.raises(ValueError, match="row 1001: "):
+        TASKS["math"].load(write(text + line), "", True)
+
+
+@pytest.mark.parametrize("column", ["equation", "prediction"])
+def test_gsm8k_loads_with_one_more_column(write, shared, column):
+    problems = read_problems(shared / "data" / "gsm8k_test.jsonl", tasks.GSM8K_TEST.parse)
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(["question", "answer", column])
+    for number, problem in enumerate(problems):
+        extra = problem["answer"] if number % 3 else ["2+3", "no idea"][number % 2]
+        writer.writerow([*problem.values(), extra])
+    assert load("gsm8k", write(table.getvalue())) == problems
 
 
 def test_math500s_solutions_give_its_answers(write, shared):

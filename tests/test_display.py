@@ -16,7 +16,8 @@ from spg_support import show
 def test_a_grid_by_hand(monkeypatch, capsys):
     finished = [*"Row 1 ", "<ans", "wer>", *"1234\n3412\n2143\n4311", "</", "answer>", "7"]
     pieces = finished[:8] + [None, None] + finished[10:]
-    shown = [show.Panel("mine", pieces, finished, ("R 1",)), show.Panel("b", ["4"], ["4"])]
+    short = ["<answer>", "4"]
+    shown = [show.Panel("mine", pieces, finished, ("R 1",)), show.Panel("b", short, short)]
     show.draw(SUDOKU, shown, with_problem=True)
     assert capsys.readouterr().out.splitlines() == [
         "puzzle    mine      b",
@@ -31,6 +32,17 @@ def test_a_grid_by_hand(monkeypatch, capsys):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     show.draw(SUDOKU, shown, with_problem=False)
     assert "4 3 \033[1;31m1*\033[0m1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("form", ["R1: {}\nR2: {}\nR3: {}\nR4: {}", r"4x4: \boxed{{{}{}{}{}}}"])
+def test_a_grid_is_drawn_as_the_grader_reads_it(form):
+    text = "<answer>" + form.format("1234", "3412", "2143", "4321") + "</answer>"
+    finished = re.findall("3412|.", text, re.DOTALL)  # One token has a whole row.
+
+    # Every 4 that is a token of its own is masked, in labels too.
+    pieces = [None if piece in ("4", "3412") else piece for piece in finished]
+    drawn = show.grid_lines(SUDOKU, show.Panel("", pieces, finished))
+    assert drawn == ["1 2 3 # ", "# # # # ", "2 1 # 3 ", "# 3 2 1 "]
 
 
 def test_the_group_that_is_shown_is_the_one_that_was_trained_on(tmp_path, capsys):

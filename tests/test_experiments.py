@@ -95,15 +95,15 @@ def test_a_trained_problem_is_left_out_and_costs_the_paper_s_figures(
     assert (score["left_out"], score["n"]) == (left_out, 2 - left_out)
 
 
-def test_weights_with_no_record_get_no_figures_and_the_generated_set(countdown, capsys):
+def test_weights_with_no_record_get_no_figures_and_no_default_test_set(countdown, capsys):
     train_on(PROBLEMS[2:4], *countdown)
     path = Path("run/adapter/adapter_model.safetensors")
     path.write_bytes(path.read_bytes().replace(b'"spg"', b'"xyz"'))
     flags = [*countdown, "--adapter=run/adapter"]
     assert papers_figures(capsys, *flags, "--eval-data=paper") == " "
 
-    evaluate.main([*flags, "--lengths=32", "--eval-limit=1", "--out=a"])
-    assert lines("a/generations-32-32.jsonl")[0]["problem"] not in PAPER
+    with refused("--eval-data"):
+        evaluate.main(flags)
 
 
 @pytest.mark.parametrize(

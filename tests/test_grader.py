@@ -5,6 +5,7 @@ The cases in answers/ are model-written and model-labelled. The rewards are in t
 
 import random
 import re
+import string
 from fractions import Fraction
 from pathlib import Path
 
@@ -43,7 +44,9 @@ UNREAD = [  # right, but in a form that we do not read
 ]
 
 
-@pytest.mark.parametrize(("file", "unread"), [("kinds", UNREAD), ("reports", []), ("faults", [])])
+@pytest.mark.parametrize(
+    ("file", "unread"), [("kinds", UNREAD), ("reports", []), ("faults", []), ("refused", [])]
+)
 def test_the_kinds_that_graders_get_wrong(file, unread):
     paid, refused = misjudged(lines(ANSWERS / f"{file}.jsonl"))
     assert paid == []
@@ -56,6 +59,18 @@ def test_no_wrong_answer_is_paid_and_98_percent_of_the_right_ones_are(shared, fi
     paid, refused = misjudged(rows)
     assert paid == []
     assert len(refused) <= 0.02 * sum(row["correct"] for row in rows), refused
+
+
+@pytest.mark.parametrize(
+    ("files", "least"), [("instruct_*", 0.995), ("base_*", 0.98), ("d1_*", 0.98)]
+)
+def test_fresh_answers_of_llada(shared, files, least):
+    paths = list(shared.glob(f"reference/real-answers/{files}"))
+    assert paths
+    for rows in map(lines, paths):
+        paid, refused = misjudged(rows)
+        assert paid == []
+        assert len(refused) <= (1 - least) * sum(row["correct"] for row in rows), refused
 
 
 def test_98_percent_holds_with_the_model_written_answers_too(shared):
@@ -136,6 +151,9 @@ def test_ways_to_write_an_answer(row):
         (r"\boxed{18}<answer> </answer>", "18"),
         (r"\boxed{18}<answer>19</answer>", "19"),
         ("It is 18", ""),
+        ("<answer>18</answer> Again: <reasoning>so</reasoning><answer>19</answer>", "18"),
+        ("<answer>18</answer> Or rather <answer>19</answer>", "19"),
+        (r"<answer>The two options leave \boxed{B}, since 3 is odd.</answer>", "B"),
         ("<answer>18</answer}", "18"),
         ("<answer>18</ANSWER>", "18"),
         ("<answer>18</ans", "18"),
@@ -145,6 +163,17 @@ def test_ways_to_write_an_answer(row):
 )
 def test_where_the_answer_is_found(text, answer):
     assert grader.find_answer(text) == answer
+
+
+def test_a_block_may_be_of_any_length_but_its_last_number_still_counts():
+    words = "and so on " * 500
+    assert grader.is_correct(tagged(rf"{words} 17, so \boxed{{18}} {words}"), "18")
+    assert not grader.is_correct(tagged(rf"\boxed{{18}} {words} 17"), "18")
+
+
+def test_no_two_letters_stand_for_one_number():
+    letters = [*string.ascii_letters, r"\infty", r"\alpha", r"\beta", r"\theta", r"\phi"]
+    assert len({grader.value_of(letter) for letter in letters}) == len(letters)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +212,7 @@ def test_the_value_of_an_expression():
 @pytest.mark.parametrize(
     ("number", "references"),
     [
-        ("1250", ["$1,250", "1 250", r"\$1{,}250", "1.25e3", "She sells 9.\nThe answer is 1250."]),
+        ("1250", ["$1,250", "1 250", r"\$1{,}250", "1.25e3"]),
         ("9", ["9 (apples)", "9 cm^2", "9 (cm2)", "9 (km/h)", "9%", "9 boys and girls", "9 dozen"]),
         ("-2.50", ["-2.50", "−$2.50"]),
         ("3/4", ["3/4", "3/4 cup"]),
@@ -254,6 +283,17 @@ def test_countdown_with_words():
     assert [answer for answer in wrong if countdown_reward(answer) != 0] == []
 
 
+@pytest.mark.parametrize(
+    "form",
+    ["3*5+7 = N", "N = 3*5+7", "3*5+7 = 15+7 = N", "3*5+7 = 22 = N", "3*5+7, which is N"]
+    + ["3*5+7 (= N)", "3*5+7 to get N", r"\boxed{3*5+7 = N}", r"\boxed{3*5+7} = N"]
+    + [r"The one way is \boxed{3*5+7 = N}, with 3, 5 and 7."],
+)
+def test_a_result_that_countdown_claims_must_be_true(form):
+    rewards = [countdown_reward(form.replace("N", result)) for result in ("22", "99", "-22", "7")]
+    assert rewards == [1, 0.1, 0.1, 0.1]
+
+
 def test_countdown_has_no_e_notation_and_no_mixed_numbers():
     for numbers in ([10, 2], [1, 1, 2], [1, 10, 1, 2]):
         assert countdown_reward("1e1*2", numbers, 20) == 0
@@ -318,6 +358,7 @@ def test_hostile_text_is_wrong_and_is_never_run(name, tmp_path):
 def test_no_debris_raises_or_passes_for_a_number_that_it_lacks():
     rng = random.Random(0)
     debris = [*"0123+-*/^(){}[],;.=<>_ \n$%²≈±xem", r"\frac", r"\sqrt", r"\boxed{", r"\text{"]
+    debris += ["□", "¶", "<reasoning>", r"\boxed{2}"]
     debris += [" or ", " is ", " cm", r"\begin{pmatrix}", r"\\", r"\end{pmatrix}", "</answer>"]
     for _ in range(2000):
         text, reference, question = ("".join(rng.choices(debris, k=8)) for _ in range(3))

@@ -22,6 +22,15 @@ def questions_of(folder):
     return [row["problem"]["question"] for row in lines(f"{folder}/generations.jsonl")]
 
 
+def write_every_grid():
+    rows = [f"0{grid[1:]},{grid}" for grid in all_grids()]
+    Path("grids.csv").write_text("\n".join(["puzzle,solution", *rows, rows[0]]))
+
+
+def grids_of(folder):
+    return [row["problem"]["solution"] for row in lines(f"{folder}/generations.jsonl")]
+
+
 @pytest.fixture
 def first(llada, here):
     """The run `a`. It draws one of its six problems, and validates on some of the others."""
@@ -62,15 +71,28 @@ def test_a_sudoku_is_known_by_its_grid():
     known = {problem["solution"] for problem in data.train + data.validation}
 
     # No training puzzle has just one blank.
-    grids = all_grids()[:40]
-    rows = [f"0{grid[1:]},{grid}" for grid in grids]
-    Path("test.csv").write_text("\n".join(["puzzle,solution", *rows]))
-    command("--from-run=a", "--eval-only", "--eval-data=test.csv", "--out=b")
-    tested = [row["problem"]["solution"] for row in lines("b/generations.jsonl")]
-    assert tested == [grid for grid in grids if grid not in known] and 0 < len(tested) < 40
+    write_every_grid()
+    summary = command("--from-run=a", "--eval-only", "--eval-data=grids.csv", "--out=b")
+    assert grids_of("b") == [grid for grid in all_grids() if grid not in known]
+    assert (summary["after"]["n"], summary["left_out"]) == (88, 200)
 
 
-def test_an_empty_eval_data_is_inherited_and_an_unknown_past_gets_the_generated_set(llada):
+def test_fresh_weights_lose_only_the_grids_that_are_shown_or_trained_on(llada, monkeypatch):
+    write_every_grid()
+    monkeypatch.setattr(spg, "encode_prompt", lambda tokenizer, text: [1])  # for speed
+    flags = ["--eval-data=grids.csv", "--gen-length=4", "--block-length=4", "--denoise-steps=1"]
+    summary = command(*flags, "--model", llada, "--eval-only", "--out=a")
+    shown = TASKS["sudoku"].load("", "grids.csv", False).preamble
+    assert grids_of("a") == [grid for grid in all_grids() if grid not in shown]
+    assert (summary["after"]["n"], summary["left_out"]) == (285, 3)
+
+    flags += ["--tiny", "--warm-steps=0"]
+    for mode, counts in [("--eval-only", (288, 0)), ("--rounds=1", (188, 100))]:
+        summary = command(*flags, mode)
+        assert (summary["after"]["n"], summary["left_out"]) == counts
+
+
+def test_an_empty_eval_data_is_inherited_and_an_unknown_past_needs_one(llada):
     flags = ["--task=countdown", "--model", str(llada)]
     command(*flags, *BRIEFLY, "--lora-rank=2", "--eval-data=", "--eval-limit=1", "--out=a")
 
@@ -83,7 +105,17 @@ def test_an_empty_eval_data_is_inherited_and_an_unknown_past_gets_the_generated_
     # Another program's adapter has no record of its problems.
     path = Path("a/adapter/adapter_model.safetensors")
     path.write_bytes(path.read_bytes().replace(b'"spg"', b'"xyz"'))
-    assert test_set(*flags, "--adapter=a/adapter") == ""
+    flags += ["--adapter=a/adapter"]
+    for other in ([], ["--eval-only"], ["--check"], ["--task=sudoku"]):
+        with refused("do not record.*--eval-data"):
+            test_set(*flags, *other)
+    assert test_set(*flags, "--eval-data=paper") == "paper"
+    assert test_set(*flags, "--task=gsm8k") == ""
+    assert command(*flags, *BRIEFLY, "--ask=3 5 7=22")["correct"] is False
+
+    # Their run has a test set of its own.
+    command(*flags, *BRIEFLY, "--eval-data=", "--eval-limit=1", "--out=b")
+    assert test_set("--from-run=b") == test_set("--resume", "--out=b") == ""
 
 
 def test_stored_data_paths_work_from_any_folder_and_may_move(first, here, monkeypatch):

@@ -183,9 +183,10 @@ def test_first_weights_are_there_since_the_third_release(release):
 
 
 @pytest.mark.parametrize("release", [THIRD], indirect=True)
-def test_an_old_run_keeps_the_generated_test_set(release):
-    for flags in (["--from-run=own-reward"], ["--model=llada", "--adapter=own-reward/adapter"]):
-        assert spg.parse_flags(TASKS["countdown"], flags)[1].eval_data == ""
+def test_an_old_run_keeps_its_test_set_and_its_adapter_needs_one(release):
+    assert spg.parse_flags(TASKS["countdown"], ["--from-run=own-reward"])[1].eval_data == ""
+    with refused("--eval-data"):
+        spg.parse_flags(TASKS["countdown"], ["--model=llada", "--adapter=own-reward/adapter"])
 
 
 @pytest.mark.parametrize("release", [FOURTH], indirect=True)

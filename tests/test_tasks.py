@@ -192,10 +192,11 @@ def test_a_sudoku_test_file_leaves_100_grids_and_leaks_none(tmp_path, count, kep
     assert (len(seen), len(splits.test)) == (100, kept)
     assert not seen & grids_of(splits.test)
     assert set(re.findall("[1-4]{16}", splits.preamble)) <= grids_of(splits.train)
-    assert (f"left out {count - kept} of {count}" in splits.notes[-1]) == (kept < count)
+    assert splits.left_out == count - kept
+    assert (f"left out {count - kept}" in splits.notes[-1]) == (kept < count)
 
     alone = TASKS["sudoku"].load("", str(tmp_path / "test"), False)
-    assert (alone.train, alone.test, alone.preamble) == ([], splits.test, splits.preamble)
+    assert (alone.train, alone.test, alone.preamble) == ([], test, splits.preamble)
 
 
 # ---- Sudoku's worked examples ----
