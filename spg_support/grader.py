@@ -270,9 +270,10 @@ ALWAYS_HARMLESS = set(stems(FILLER + UNIT_NAMES))
 
 
 def asking_sentence(question: str) -> str:
-    """The last sentence with a question mark, or else the last. The stop of `Mr.` ends none."""
+    """The sentence that asks, with any instructions after it. The stop of `Mr.` ends none."""
     sentences = re.split(r"(?<!\b(?:Mr|Ms|Dr|St))(?<!Mrs)\. +(?=[A-Z])", question[-MAX_LENGTH:])
-    return next((sentence for sentence in sentences[::-1] if "?" in sentence), sentences[-1])
+    asking = [number for number, sentence in enumerate(sentences) if "?" in sentence]
+    return ". ".join(sentences[max(asking, default=-1) :])
 
 
 def asked_unit(question: str) -> str:
