@@ -70,7 +70,8 @@ class Variant:
 TASK = replace(TASKS["sudoku"], figures=grid_figures)
 
 # In the laptop run's single block the two maskers are the same, so we compare them in two.
-TWO_BLOCKS = {"block_length": 10, "denoise_steps": 8}
+# A change of `denoise_steps` alone would change the tests' steps too.
+TWO_BLOCKS = {"block_length": 10, "denoise_steps": 8, "eval_steps": 20}
 VARIANTS = {method: Variant(method) for method in METHODS} | {
     "m=2": Variant(changes={"copies": 2}),
     "omega=0.5": Variant(changes={"omega": 0.5}),
@@ -78,6 +79,7 @@ VARIANTS = {method: Variant(method) for method in METHODS} | {
     "eubo-early": Variant("eubo", {"rounds": 50, "eval_every": 5}),  # when a collapse would come
     "two-blocks": Variant("spg", TWO_BLOCKS),
     "two-blocks-random": Variant("random-masks", TWO_BLOCKS),
+    "two-blocks-even": Variant("even-elbo", TWO_BLOCKS),
     "shuffled-rewards": Variant("spg", is_shuffled=True),
     "shuffled-elbo": Variant("elbo", is_shuffled=True),
 }
@@ -91,11 +93,12 @@ class Plan:
 
 
 BASELINES = ["no-negatives", "d1", "wd1", "unigrpo"]
-SWEEPS = ["eubo", "omega=0.5", "elbo", "m=2", "two-blocks", "two-blocks-random"]
+SWEEPS = ["eubo", "omega=0.5", "elbo", "m=2"]
 STUDIES = {
     "seeds": Plan(10, untuned=["spg", "eubo-early"], tuned=["elbo"]),
     "laptop": Plan(3, ["spg", "elbo", "eubo", "shuffled-rewards", "shuffled-elbo", "cache"], []),
     "methods": Plan(3, untuned=[], tuned=["spg", *SWEEPS, *BASELINES]),
+    "blocks": Plan(3, untuned=[], tuned=["two-blocks", "two-blocks-even", "two-blocks-random"]),
 }
 
 RATES = [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2]

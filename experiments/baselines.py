@@ -258,6 +258,37 @@ def fixed_omega_loss(
     return spg.spg_loss(model, batch, replace(update, settings=settings))
 
 
+def even_elbo(logp: Tensor, is_masked: Tensor, is_valid: Tensor) -> Tensor:
+    """An ELBO that counts a token once, however many copies mask it, as the EUBO does.
+
+    It is not the paper's. docs/tutorial.md, section 7, tells why it matters with many copies.
+    """
+    is_scored = is_masked & is_valid
+    number_masked = is_scored.sum(dim=-1, keepdim=True)  # (m, N, 1)
+    weights = is_scored / number_masked.clamp(min=1)  # as in `spg.elbo`: 1 / k where scored
+
+    # Average each token over the copies that mask it, and only then average over the tokens.
+    has_estimate = is_scored.any(dim=0)  # (N, L)
+    per_token = (weights * logp).sum(dim=0) / weights.sum(dim=0).where(has_estimate, 1)
+    return spg.mean_where(per_token, has_estimate)
+
+
+def even_elbo_loss(model: Model, batch: list[Completion], update: Update) -> LossValue:
+    """`spg.spg_loss`, with that ELBO for good completions and in the mixture."""
+    s = update.settings
+    batch = [completion for completion in batch if completion.advantage != 0]
+    if not batch:
+        return torch.zeros(()), {}
+
+    logp, is_masked, is_valid = spg.masked_logp(model, batch, update, spg.block_masks)
+    lower = even_elbo(logp, is_masked, is_valid)
+    upper = spg.eubo(logp, is_masked, is_valid, s.beta)
+
+    advantages = logp.new_tensor([completion.advantage for completion in batch])
+    objective = spg.sandwich(lower, upper, advantages, is_valid.sum(dim=-1), s.omega)
+    return -objective / update.total_tokens, {"elbo": lower, "eubo": upper}
+
+
 def positive_advantages(rewards: Tensor) -> Tensor:
     """Drop the bad completions, so that no upper bound is needed."""
     return spg.group_advantages(rewards).clamp(min=0)
@@ -272,6 +303,7 @@ METHODS: dict[str, Callable[[], tuple[Loss, Advantage]]] = {
     "eubo": lambda: (partial(fixed_omega_loss, 1.0), spg.group_advantages),
     "no-negatives": lambda: (spg.spg_loss, positive_advantages),
     "random-masks": lambda: (partial(spg.spg_loss, masker=spg.random_masks), spg.group_advantages),
+    "even-elbo": lambda: (even_elbo_loss, spg.group_advantages),
     "d1": lambda: (partial(d1_loss, History()), spg.group_advantages),
     "wd1": lambda: (wd1_loss, wd1_weights),
     "unigrpo": lambda: (partial(unigrpo_loss, History()), standardised_advantages),
