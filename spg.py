@@ -25,9 +25,10 @@ survives is its gradient, in theory that of a true ceiling, and training uses no
     6. The sampler     how the model writes
     7. Algorithm 1     sample, reward, update
     8. The model       LLaDA-8B, an open model of this kind, and a tiny one for a CPU
-    9. The command     `python spg.py --task sudoku`, with scores, logs and checkpoints
+    9. A whole run     `python spg.py --demo` learns to sort digits, in about twenty seconds
+    10. The command    `python spg.py --task sudoku`, with scores, logs and checkpoints
 
-Only part 9 needs our other files. Copy this one alone, bring a reward, and `Trainer` trains on it.
+Only part 10 needs our other files. Copy this one alone, bring a reward, and `Trainer` trains on it.
 
 Shapes: N completions, m masked copies of each, L tokens in a completion, T tokens in a prompt and
 its completion together, and V tokens in the vocabulary.
@@ -47,7 +48,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, islice
+from itertools import count, islice, product
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -171,7 +172,10 @@ def block_masks(
     model's guess at it. That includes the later blocks, although the sampler does not guess those
     yet: a bound is on the whole completion, and the same pass predicts them anyway.
 
-    LLaDA writes eight blocks. With one block, as the tiny model has, this is `random_masks`.
+    LLaDA writes eight blocks. With one block, as the tiny Sudoku has, this is `random_masks`.
+
+    Beware of raising m. The ELBO counts late blocks most, while with many copies the EUBO counts
+    all alike. So early blocks get pushed down harder than up (docs/tutorial.md, section 7).
 
     Departure: we choose each block equally often. The authors' code favours the early ones.
     """
@@ -205,7 +209,8 @@ def block_masks(
 #
 # With n tokens, Hoelder's inequality does the same with the exponent beta = n. But a mean of
 # p^256 rests on the few best orders, which samples seldom find. SPG takes a small beta instead.
-# The price is the constant of part 1, which does not depend on the model (the paper's Theorem 1).
+# The price is the constant of part 1 (the paper's Theorem 1). It comes from counting the orders:
+# in any one of the n! orders, p^beta is at most n! times its mean, whatever the model may be.
 #
 # Both bounds have one term for each token. That term needs no whole order, but only which tokens
 # were still hidden when its own was revealed. That is a mask. So we draw masks in place of orders:
@@ -272,6 +277,9 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 
     If only one copy masks a token, its term is log p plus a constant, much as in the ELBO. So the
     bounds differ mainly on the tokens that several copies mask, and more with more copies.
+
+    The log of a noisy mean is too low on average (Jensen again). So this estimate is biased low,
+    and not only noisy.
     """
     m = len(logp)
     is_scored = is_masked & is_valid
@@ -448,7 +456,8 @@ def masked_logp(
 #
 #     sum_j A_j log pi(x_j)                                                               (Eq. 4)
 #
-# where the advantage A_j is positive for a good completion and negative for a bad one.
+# where the advantage A_j is positive for a good completion and negative for a bad one. Unlike GRPO,
+# we do not divide A by its group's deviation, which would make a trifling gap count as a large one.
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -468,7 +477,7 @@ def sandwich(
     at most A * log pi for either sign of A. So this is a floor under Eq. 4, safe to raise (Eq. 5).
     """
     # Eq. 5 has omega = 1. But few copies give the EUBO a noisy gradient, and mixing in some
-    # ELBO can steady it (Eq. 8, Proposition 1), at the price of a less sure ceiling.
+    # ELBO can steady it (Eq. 8, Proposition 1). A mixture is no ceiling, so we lose the proof.
     mixture = omega * upper + (1 - omega) * lower
     bound = torch.where(advantages >= 0, lower, mixture)
 
@@ -957,7 +966,8 @@ class Trainer:
         batch = self.roll_out(problems, round)
 
         # Make mu updates on that one batch. After the first, the weights are not quite those that
-        # sampled it. SPG does not correct for that.
+        # sampled it. PPO corrects for that with a ratio of likelihoods, which we could only guess.
+        # SPG does without: a few small steps leave the model close to the one that sampled.
         stats = []
         for number in range(s.updates):
             lr = learning_rate(s, round, number)
@@ -1437,9 +1447,60 @@ def tiny_model() -> Network:
     return model
 
 
-# ---- 9. The command ----
-# `Trainer(...).learn(problems)` is all that training takes. A real run also wants flags, data
-# files, tests and checkpoints. `run_spg` is one such run, in seven steps. There are three ways in:
+# ---- 9. A whole run ----
+# The prompt is six digits, and the reward is 1 for sorting them upwards. The teacher mostly sorts
+# them downwards. So RL brings out what the model can already do now and then, as it does at 8B.
+
+
+class Sorting:
+    """The task. For one of your own, change `grade`, and have the teacher earn it at times."""
+
+    def prompt(self, problem: Problem) -> str:
+        return problem["digits"]
+
+    def grade(self, problem: Problem, text: str) -> tuple[float, bool]:
+        is_correct = list(text) == sorted(problem["digits"])
+        return float(is_correct), is_correct
+
+    def teacher(self, problem: Problem, rng: Random) -> str:
+        is_downwards = rng.random() < 0.6
+        return "".join(sorted(problem["digits"], reverse=is_downwards))
+
+    def problems(self) -> tuple[list[Problem], list[Problem]]:
+        """Some to train on, and 256 others for the test."""
+        every = [{"digits": "".join(digits)} for digits in product("012345", repeat=6)]
+        drawn = Random(0).sample(every, 5000)
+        return drawn[256:], drawn[:256]
+
+
+# Three blocks, a token at a time. The rest is the paper's recipe, with the values of part 2.
+DEMO = Recipe(
+    gen_length=6, block_length=2, denoise_steps=6, warm_steps=800, rounds=30, prompts=8, lr=2e-4
+)
+
+
+def demo(model: Model | None = None, **changes: Any) -> None:
+    """`python spg.py --demo`. From Python you can change a setting, as in `spg.demo(omega=0)`."""
+    s = replace(DEMO, **changes)
+    task = Sorting()
+    train, test = task.problems()
+    torch.manual_seed(s.seed)
+    trainer = Trainer(task, model or tiny_model(), TinyTokenizer(), s)
+
+    def report(when: str) -> None:
+        score, answers = trainer.evaluate(test, "test")
+        example = f"{task.prompt(test[0])} -> {answers[0]['completion']}"
+        print(f"{when} SPG: {score['accuracy']:.1%} correct. The first answer is {example}")
+
+    warm_start(trainer, train, task.teacher, peak_lr=3e-3)
+    report("Before")
+    trainer.learn(train)
+    report("After")
+
+
+# ---- 10. The command ----
+# The lesson ends above. This part is only for reference: a run of days also wants flags, data
+# files and checkpoints. `run_spg` is one such run, in seven steps. There are three ways in:
 #
 #     main     python spg.py --task sudoku      or countdown, gsm8k or math: the paper's tasks
 #     train    spg.train(my_task)               the same command, from a script of your own
@@ -1693,10 +1754,18 @@ def load(
 
 
 def main() -> None:
+    if "--demo" in sys.argv:
+        if len(sys.argv) > 2 or RANKS > 1:
+            sys.exit("error: --demo runs alone; for other settings, call spg.demo from Python")
+        torch.set_num_threads(1)  # The tensors are too small to share out.
+        demo()
+        return
+
     try:
         from spg_support import show
     except ModuleNotFoundError as error:
-        sys.exit(f"error: the command needs tasks.py and spg_support/ beside this file ({error})")
+        fault = f"the command needs tasks.py and spg_support/ beside this file ({error})"
+        sys.exit(f"error: {fault}; with this file alone, run it with --demo")
 
     task, settings = parse_flags()
     summary = train(task, settings=settings)

@@ -508,6 +508,51 @@ def test_the_loss_masks_by_blocks_and_masks_the_context_lightly():
     assert shares[10:] == approx([first_block] * 2 + [second_block] * 2, abs=0.03)
 
 
+def pushes_on_the_first_block(masker, n, m, block_length, omega):
+    """The weight of its tokens in a good completion's bound, and in a bad one's.
+
+    A token's weight is the slope of the bound in its log p, summed over the copies. No model
+    comes into that, so any log p will do.
+    """
+    rng = Random(0)
+    masks = [masker(rng, n, m, block_length, 0.0) for _ in range(2000)]
+    is_masked = torch.tensor(masks).transpose(0, 1)  # (m, N, n)
+    is_valid = torch.ones(2000, n, dtype=torch.bool)
+    logp = -torch.rand(is_masked.shape, generator=torch.Generator().manual_seed(0))
+    logp.requires_grad_()
+
+    def weight(advantage):
+        advantages = torch.full((2000,), advantage)
+        loss = spg.sandwich_loss(logp, is_masked, is_valid, advantages, beta=4, omega=omega)
+        (slopes,) = torch.autograd.grad(loss, logp)
+        return abs(slopes[..., :block_length].sum().item())
+
+    return weight(1.0), weight(-1.0)
+
+
+def test_with_many_copies_block_masks_push_the_first_block_down_harder_than_up():
+    """The tiny Sudoku, cut into two blocks of 10, with its m = 8 and omega = 0.9."""
+    up, down = pushes_on_the_first_block(spg.block_masks, 20, m=8, block_length=10, omega=0.9)
+
+    # Half of the copies mask k tokens of the first block, and then also all ten of the second.
+    in_the_elbo = fmean(k / (k + 10) for k in range(1, 11)) / 2
+    assert up == approx(in_the_elbo, rel=0.02)
+
+    # Those four copies miss a token with chance (1 - k / 10) each. The EUBO counts the rest once.
+    masked = 10 * (1 - fmean(1 - k / 10 for k in range(1, 11)) ** 4)
+    in_the_eubo = masked / (masked + 10)
+    assert down == approx(0.9 * in_the_eubo + 0.1 * in_the_elbo, rel=0.02)
+    assert down / up == approx(2.7, abs=0.1)
+
+
+def test_random_masks_and_the_paper_s_two_copies_push_about_evenly():
+    up, down = pushes_on_the_first_block(spg.random_masks, 20, m=8, block_length=10, omega=0.9)
+    assert [up, down] == approx([0.5, 0.5], rel=0.02)
+
+    up, down = pushes_on_the_first_block(spg.block_masks, 256, m=2, block_length=32, omega=0.5)
+    assert 1 <= down / up < 1.1
+
+
 @pytest.mark.parametrize("beta, omega", [(1, 0.25), (3, 0.9)])
 def test_spg_loss_follows_the_settings_and_divides_by_the_whole_update_s_tokens(beta, omega):
     model = Toy(3, may_end=True)

@@ -1,12 +1,13 @@
-"""The paper's experiments on the laptop run. Every method gets the same warm starts and rollouts.
+"""The paper's experiments on the tiny model. Every method gets the same warm starts and rollouts.
 
     python -m experiments.ablate        # runs what is missing from --out, then prints and draws
 
-The study `seeds` asks whether `python spg.py --task sudoku` teaches the same lesson on ten seeds.
-`laptop` changes one thing in that run. `methods` also gives each variant its own learning rate,
-chosen on validation with a seed that no table reports.
+The study `sorting` tests the paper's claims at its own settings, on the task of spg.py's --demo.
 
-Each run has an ordinary folder under --out, which experiments.plot can draw.
+The others are on the laptop run, `python spg.py --task sudoku --tiny`. `seeds` asks whether it
+teaches the same lesson on ten seeds, and `laptop` changes one thing in it. `methods` and `blocks`
+also give each variant its own learning rate, chosen on validation with a seed that no table
+reports. Each of these runs has an ordinary folder under --out, which experiments.plot can draw.
 """
 
 import argparse
@@ -30,6 +31,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import spg
+from experiments import claims
 from experiments.baselines import METHODS
 from experiments.plot import Curve, Log, draw_curve, new_figure, read_log
 from experiments.tables import percent, print_header, print_row
@@ -345,8 +347,20 @@ def start_worker() -> None:
 PICTURES = {"seeds": ("learning.png", draw_learning), "laptop": ("explained.png", draw_explanation)}
 
 
+def sorting_study(runner: Runner) -> claims.Study:
+    """The demo is smaller than the laptop run, and a quick try can only make it smaller still."""
+    warm_steps = min(runner.sizes["warm_steps"], spg.DEMO.warm_steps)
+    rounds = min(runner.sizes["rounds"], spg.DEMO.rounds)
+    recipe = replace(spg.DEMO, warm_steps=warm_steps, rounds=rounds)
+    test_size = runner.sizes["eval_limit"] or 256
+    return claims.Study(runner.out / "sorting", recipe, test_size, runner.spread)
+
+
 def ablate(runner: Runner, names: list[str], most_seeds: int) -> None:
     for name in names:
+        if name == "sorting":
+            sorting_study(runner).report(range(most_seeds))
+            continue
         study = runner.run_study(name, most_seeds)
         print_study(name, study)
         if name in PICTURES:
@@ -359,11 +373,11 @@ def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = partial(parser.add_argument, help="[%(default)s]")
     add("--out", type=Path, default="runs/ablate")
-    add("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
+    add("--studies", nargs="+", choices=["sorting", *STUDIES], default=["sorting", *STUDIES])
     add("--workers", type=int, default=os.cpu_count())
     add("--seeds", type=int, choices=range(1, 11), default=10, help="at most so many [10]")
 
-    # For a quick try. They mean what they do in spg.py.
+    # For a quick try. They mean what they do in spg.py, and are upper limits in `sorting`.
     add("--warm-steps", type=int, default=TASK.tiny_defaults["warm_steps"])
     add("--rounds", type=int, default=TASK.tiny_defaults["rounds"])
     add("--eval-limit", type=int, default=0)

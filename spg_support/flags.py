@@ -312,7 +312,8 @@ def parse(tasks: dict[str, Any], kind: type, argv: list[str] | None, has_model: 
     """The task and the settings that a command line asks for."""
     parser = Parser(
         usage="%(prog)s [flags]",
-        description="Train with SPG. [Defaults] are for LLaDA, then tiny. --no-X turns --X off.",
+        description="Train with SPG. [Defaults] are for LLaDA, then tiny. --no-X turns --X off."
+        " For a whole run in twenty seconds, with no other flag: python spg.py --demo",
         argument_default=argparse.SUPPRESS,  # so that we get only what was given
         conflict_handler="resolve",  # A subclass may have a --no-X of its own.
     )

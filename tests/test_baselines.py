@@ -132,6 +132,19 @@ def test_unigrpo_masks_a_share_that_starts_uniform_and_rises_linearly():
     assert shares(0, 1).equal(start)
 
 
+def test_the_even_elbo_by_hand():
+    """One copy masks two tokens, and the other only the second. Neither masks the third."""
+    logp = torch.tensor([[[-1.0, -2, -7, -9]], [[-7.0, -5, -7, -9]]], requires_grad=True)
+    is_masked = torch.tensor([[[1, 1, 0, 1]], [[0, 1, 0, 1]]]).bool()
+    is_valid = torch.tensor([[True, True, True, False]])
+    bound = baselines.even_elbo(logp, is_masked, is_valid)
+    second = (-2 / 2 + -5 / 1) / (1 / 2 + 1 / 1)
+    assert bound.item() == pytest.approx((-1 + second) / 2)
+
+    (slopes,) = torch.autograd.grad(bound, logp)
+    assert slopes.sum(dim=0)[0].tolist() == pytest.approx([0.5, 0.5, 0, 0])
+
+
 def test_the_ablations_change_one_thing_each():
     def value(method, **settings):
         return METHODS[method]()[0](Coin(0.8), batch, update(1, 0, batch, **settings))[0].item()
@@ -139,6 +152,8 @@ def test_the_ablations_change_one_thing_each():
     batch = [spg.Completion([0], [0, 1, 1, 0], -1.0, i) for i in range(8)]
     assert value("elbo") == value("spg", omega=0) != value("spg", omega=1) == value("eubo")
     assert value("random-masks") != value("spg") == value("no-negatives")
+    assert value("even-elbo") != value("spg")
+    assert value("even-elbo", omega=1) == value("eubo")
     assert METHODS["no-negatives"]()[1](torch.tensor([[0.0, 1, 5]])).tolist() == [[0, 0, 3]]
 
 

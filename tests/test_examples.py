@@ -23,11 +23,11 @@ def test_the_sorting_network_gives_a_row_the_same_logits_in_any_batch_and_withou
     model = sorting.Transformer().eval()
 
     def logits(prompts):
-        ids, is_real = spg.lay_out(model, prompts, [[1, 2]] * len(prompts), L=8)
-        return model(ids, is_real, (0, torch.arange(-8, 0)))
+        ids, is_real = spg.lay_out(model, prompts, [[7, 8]] * len(prompts), L=6)
+        return model(ids, is_real, (0, torch.arange(-6, 0)))
 
-    for length in range(1, 9):
-        prompts = [[3] * length, [4] * 8]
+    for length in range(1, 7):
+        prompts = [[3] * length, [4] * 6]
         alone = logits(prompts[:1])
         torch.testing.assert_close(logits(prompts), alone)
         with torch.no_grad():
@@ -35,13 +35,13 @@ def test_the_sorting_network_gives_a_row_the_same_logits_in_any_batch_and_withou
 
 
 def test_the_sorting_network_trains_on_prompts_of_mixed_lengths_that_fit_its_context():
-    recipe = spg.Recipe(gen_length=8, block_length=4, warm_steps=2, rounds=1, prompts=2)
-    trainer = spg.Trainer(sorting.Sorting(), sorting.Transformer(), sorting.Digits(), recipe)
+    recipe = spg.Recipe(gen_length=6, block_length=3, warm_steps=2, rounds=1, prompts=2)
+    trainer = spg.Trainer(spg.Sorting(), sorting.Transformer(), spg.TinyTokenizer(), recipe)
     problems = [{"digits": "3"}, {"digits": "52041"}]
-    spg.warm_start(trainer, problems, sorting.teacher)
+    spg.warm_start(trainer, problems, spg.Sorting().teacher)
     assert trainer.learn(problems)[0]["skipped_updates"] == 0
 
-    score, _ = trainer.evaluate([*problems, {"digits": "0" * 8}, {"digits": "0" * 9}], "test")
+    score, _ = trainer.evaluate([*problems, {"digits": "0" * 6}, {"digits": "0" * 7}], "test")
     assert score["too_long"] == 1
 
 

@@ -7,10 +7,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, command, files, lines, refused, run, stop_at, texts, write_lines
+from helpers import (
+    ROOT,
+    command,
+    files,
+    lines,
+    refused,
+    run,
+    stop_at,
+    texts,
+    trainable,
+    write_lines,
+)
 
 import spg
-from experiments import ablate, evaluate, plot, speed
+from experiments import ablate, claims, evaluate, plot, speed
 from spg_support.data import Published
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -202,6 +213,47 @@ def test_ablate_goes_on_where_it_stopped_and_runs_what_the_command_would(
     fit(ablate.TASK, tiny=True, omega=0, lr=1e-3, out="plain", **SIZES)
     assert timeless("plain") == timeless(out / "elbo-lr0.001-seed0")
     assert timeless("plain") != timeless(out / "spg-lr0.003-seed0")
+
+
+def test_the_two_block_runs_keep_the_steps_of_the_laptop_run_s_test():
+    runner = ablate.Runner(Path("out"), SIZES | {"warm_steps": 1, "rounds": 1})
+    jobs = [ablate.start_of(0), ablate.Job("two-blocks-even", 0, 1e-3)]
+    runner.finish("", jobs)
+    summary = json.loads((jobs[1].folder(runner.out) / "summary.json").read_text())
+    assert (summary["settings"]["denoise_steps"], summary["settings"]["eval_steps"]) == (8, 20)
+
+
+def test_the_sorting_study_tunes_apart_from_its_test_and_runs_what_the_demo_does(
+    monkeypatch, capsys
+):
+    monkeypatch.setattr(claims, "VARIANTS", ["spg", "elbo"])
+    monkeypatch.setattr(claims, "RATES", [1e-4, 4e-4])
+    monkeypatch.setattr(claims, "TUNING_SEEDS", range(100, 101))
+    tests = []
+    evaluate = spg.Trainer.evaluate
+
+    def note(trainer, problems, label):
+        tests.append((trainer.settings, problems, trainable(trainer.model)))
+        score, answers = evaluate(trainer, problems[:1], label)
+        is_best = (trainer.settings.lr == 4e-4) == (trainer.loss is spg.spg_loss)
+        return score | {"accuracy": is_best * trainer.settings.lr * 1000}, answers
+
+    monkeypatch.setattr(spg.Trainer, "evaluate", note)
+    runner = ablate.Runner(Path("out"), {"warm_steps": 150, "rounds": 3, "eval_limit": 0})
+    ablate.ablate(runner, ["sorting"], most_seeds=1)
+    rows = [(row["Variant"], row["Rate"], row["Mean"], row["Lead"]) for row in table(capsys)]
+    assert rows[1:] == [("spg", "0.0004", "40.0", "0.0"), ("elbo", "0.0001", "10.0", "-30.0")]
+
+    _, test = spg.Sorting().problems()
+    for settings, problems, _ in tests:
+        assert problems == test if settings.seed == 0 else not any(p in test for p in problems)
+
+    # The second time nothing is left to run, so the last two tests are the demo's own.
+    start, of_spg, _ = [weights for *_, weights in tests[-3:]]
+    count = len(tests)
+    ablate.ablate(runner, ["sorting"], most_seeds=1)
+    spg.demo(warm_steps=150, rounds=3, lr=4e-4)
+    assert [weights for *_, weights in tests[count:]] == [start, of_spg]
 
 
 def test_ablate_refuses_a_folder_of_other_settings_or_files():

@@ -111,6 +111,7 @@ def test_a_switch_that_is_on_by_default_can_be_turned_off(flags, wanted):
 def test_importing_and_help_load_no_model_and_write_nothing(here):
     code = "import sys, spg; assert 'transformers' not in sys.modules; print('quiet'); spg.main()"
     said, errors = start("-c", code, "--help").communicate()
+    assert "--demo" in said
     assert said.startswith("quiet\nusage:") and not errors and not list(here.iterdir())
     assert "\nsampler:" in said and "[1.5; sudoku: 1.0] [tiny: 1.0" in " ".join(said.split())
 
