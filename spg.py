@@ -45,14 +45,14 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice, product
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import safetensors.torch
 import torch
@@ -1517,12 +1517,16 @@ def demo(model: Model | None = None, **changes: Any) -> None:
 #     flags      chooses each setting: as given, else a stored run's, else the task's, else the
 #                paper's. A task has a second set of defaults for the tiny model
 #     launch     picks the device, connects the ranks, and locks the run's folder
-#     Run        that folder: its logs, its checkpoint, and the best weights so far
 #     origins    finds stored weights, and makes sure that they belong to the model
+#     held_out   loads the data, and keeps out of the test all that the weights have seen
+#     Run, Best  the folder's logs and checkpoint, and the best weights so far
 #     gpu        works out how many tokens fit in the GPU's memory
 #     check      tries a run out, for --check
 #     show       prints what is going on
 #     failures   turns an exception into one clear line
+
+if TYPE_CHECKING:
+    from tasks import Task
 
 
 @dataclass
@@ -1581,7 +1585,7 @@ def make_model(s: Settings, lora: dict[str, Any] | None, device: Any) -> tuple[N
     return model, tokenizer
 
 
-def custom_parts(task: Any, loss: Loss, advantage: Advantage) -> list[str]:
+def custom_parts(task: "Task", loss: Loss, advantage: Advantage) -> list[str]:
     """Name the functions that are not ours. No checkpoint holds code, so --resume demands them."""
     names = task.own_parts()  # such as "reward"
     if loss is not spg_loss:
@@ -1592,7 +1596,7 @@ def custom_parts(task: Any, loss: Loss, advantage: Advantage) -> list[str]:
 
 
 def run_spg(
-    task: Any,
+    task: "Task",
     model: Model | None,
     tokenizer: Any,
     loss: Loss,
@@ -1601,7 +1605,8 @@ def run_spg(
     on_round: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Test, train, and test again. With no `model`, it makes one. Returns the run's summary."""
-    from spg_support import check, gpu, launch, origins, show
+    from spg_support import check, failures, flags, gpu, held_out, launch, origins, show
+    from spg_support.best import Best
     from spg_support.muon import Muon
     from spg_support.run import Run
 
@@ -1609,19 +1614,19 @@ def run_spg(
     has_own_model = model is not None
     if s.tiny:
         task = task.for_tiny()  # with prompts and problems that it can manage
-    elif not has_own_model:
-        s.model = s.model or origins.named_base(s) or LLADA
+    s = flags.settled(s, task, has_own_model, LLADA)
 
-    with launch.launched(s, task, has_own_model) as device:
+    with ExitStack() as stack:
         # 1. Open the run's folder, and find any weights of --resume, --from-run or --adapter.
-        run = Run(s, task.name, custom, has_own_model)
+        s, device = stack.enter_context(launch.launched(s, task.name, has_own_model))
+        start = origins.start_of(s, task.name, custom, has_own_model)
 
         # Without those, the tiny model starts from noise, and needs a teacher before it can learn.
-        starts_from_noise = s.tiny and not has_own_model and not run.has_stored_weights
+        starts_from_noise = s.tiny and not has_own_model and not start.origin
         needs_warm_start = starts_from_noise and task.can_teach() and s.warm_steps > 0
 
         # 2. Load the data. It comes early, so that a fault in a file does not wait for LLaDA.
-        data = run.load_data(task, needs_warm_start)
+        data = held_out.load(task, s, start, needs_warm_start)
 
         # LLaDA's Sudoku prompts begin with worked examples, which the weights then keep.
         task = task.with_preamble(data.preamble)
@@ -1629,66 +1634,71 @@ def run_spg(
         # 3. Make the model and its trainer, and size the batches by the memory that is left.
         with launch.first_rank_first(), launch.seeded(s.seed):
             if model is None:
-                model, tokenizer = make_model(s, run.lora, device)
+                model, tokenizer = make_model(s, start.lora, device)
+        is_new = RANK == 0 and not start.state.metrics
+        first_group = show.FirstGroup(loss, is_spg=loss is spg_loss, is_waiting=is_new)
         make_optimizer = Muon if s.muon else adamw
-        trainer = Trainer(task, model, tokenizer, s, loss, advantage, make_optimizer)
+        trainer = Trainer(task, model, tokenizer, s, first_group.loss, advantage, make_optimizer)
         launch.claim_buffers(trainer.weights)
         if device == "cuda" and not has_own_model:
-            gpu.size_batches(model, s)
-        if run.has_stored_weights:
-            run.load_weights(trainer)
+            s = trainer.settings = gpu.size_batches(cast(Network, model), s)
+            stack.enter_context(failures.naming(s))
+        start.load_into(trainer)
 
         # 4. Say what we are about to do, and teach a new model the form of an answer.
-        problems = run.problems_that_fit(trainer)  # A prompt may be too long for the model.
-        run.announce(trainer, len(problems))
-        show.plan(s, steps_per_block)
-        run.save_settings(trainer)  # From here on, --resume works.
-        if needs_warm_start:
-            warm_start(trainer, problems, task.teacher(problems))
+        problems = check.usable_problems(s, trainer, data)  # A prompt may be too long.
+        run = Run(s, trainer, start, data)
+        if not s.ask:
+            show.announce(run, len(problems))
+            show.plan(s, steps_per_block)
+        run.begin()  # From here on, --resume works.
+        teacher = task.teacher(problems) if needs_warm_start else None
+        if teacher:
+            warm_start(trainer, problems, teacher)
 
         # Three flags end the run here, before any RL.
         if s.ask:
-            return show.answer(trainer)
+            return show.answer(trainer, task, s.ask)
         if s.check:
-            return check.check(trainer, problems, data)
+            return check.check(s, trainer, problems, data, gather)
         if s.eval_only:
-            return run.final_test(trainer)
+            return run.final_test()
 
         # 5. Test and validate the starting weights. They are the best, until a round beats them.
-        run.test_before(trainer)
+        run.test_before()
+        best = Best(run)
 
         # 6. Run the rounds.
-        first_group = show.FirstGroup(trainer, run.rounds_done, is_spg=loss is spg_loss)
         for metrics in trainer.rounds(problems, run.rounds_done):
             round = metrics["round"]
             is_last = round == s.rounds
-            first_group.show_once(round)  # one real group with its masked copies, on the screen
+            first_group.show_once(trainer, round)  # one real group, with its masked copies
 
             if is_last or (s.eval_every and round % s.eval_every == 0):
-                metrics |= run.validate(trainer, round)
-            run.log(trainer, metrics)
+                metrics |= best.validate(round)
+            run.log(metrics)
             if is_last or round % s.save_every == 0 or run.is_overdue():
-                run.save(trainer)
+                run.save()
             if on_round and RANK == 0:
                 on_round(dict(metrics))
 
         # 7. Test the best weights. Departure: the paper chooses them on the test set.
-        run.return_to_best(trainer)
-        return run.final_test(trainer)
+        best.put_back()
+        return run.final_test()
 
 
 def parse_flags(
-    task: Any = None,
+    task: "Task | None" = None,
     argv: list[str] | None = None,
     kind: type[Settings] = Settings,
     has_model: bool = False,
-) -> tuple[Any, Any]:
+) -> tuple["Task", Any]:
     """Read the task and the settings from the command line. A subclass as `kind` adds flags."""
     from spg_support import flags
     from tasks import TASKS
 
     choices = TASKS if task is None else {task.name: task}
-    return flags.parse(choices, kind, argv, has_model)
+    return flags.choose_or_exit(choices, kind, flags.read(choices, kind, argv), has_model)
 
 
 def one_line_failures(settings: Settings) -> AbstractContextManager:
@@ -1699,7 +1709,7 @@ def one_line_failures(settings: Settings) -> AbstractContextManager:
 
 
 def train(
-    task: Any,
+    task: "Task",
     model: Model | None = None,
     tokenizer: Tokenizer | None = None,
     loss: Loss = spg_loss,
@@ -1709,13 +1719,12 @@ def train(
     """Run SPG as a command, on any task. Without `settings`, it reads the flags."""
     if settings is None:
         _, settings = parse_flags(task, has_model=model is not None)
-    s = replace(settings)  # The run fills in a few, such as its folder, so it gets a copy.
-    with one_line_failures(s):
-        return run_spg(task, model, tokenizer, loss, advantage, s)
+    with one_line_failures(settings):
+        return run_spg(task, model, tokenizer, loss, advantage, settings)
 
 
 def fit(
-    task: Any,
+    task: "Task",
     model: Model | str | None = None,
     tokenizer: Tokenizer | None = None,
     loss: Loss = spg_loss,
@@ -1747,7 +1756,7 @@ def load(
     origin = origins.of_run(s, has_own_model)
     if not has_own_model:
         with torch.random.fork_rng(devices=[]):  # Leave the caller's random numbers alone.
-            model, its_tokenizer = make_model(s, origin.lora, device or gpu.device_for(s))
+            model, its_tokenizer = make_model(s, origin.state.lora, device or gpu.device_for(s))
         tokenizer = tokenizer or its_tokenizer
     origin.copy_into(model)
     return model.to(device).eval(), tokenizer

@@ -332,10 +332,10 @@ def draw_explanation(laptop: Study) -> Any:
 def claim(out: Path, sizes: dict[str, int]) -> None:
     """Take a folder that is empty, or that this command has used with the same settings."""
     record = out / "ablate.json"
-    contents = json.dumps(sizes).encode()
+    contents = json.dumps(sizes)
     if not out.exists() or not os.listdir(out):
-        checkpoint.write(record, [contents])
-    elif not record.exists() or record.read_bytes() != contents:
+        checkpoint.write(record, contents)
+    elif not record.exists() or record.read_text() != contents:
         raise ValueError(f"--out {out} holds other files or other settings: choose another folder")
 
 

@@ -8,7 +8,6 @@ l_i is the log-probability of the true token i, and A the advantage. Shapes: N c
 prompt) of L tokens. A round takes mu updates.
 """
 
-import argparse
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -25,8 +24,8 @@ from torch import Tensor
 
 import spg
 from spg import Advantage, Completion, Loss, LossValue, Model, Update
-from spg_support import checkpoint, failures
-from spg_support.flags import as_flag
+from spg_support import checkpoint, failures, flags
+from tasks import TASKS
 
 Weights = dict[str, Tensor]
 
@@ -147,7 +146,7 @@ def reference_weights(model: Model, update: Update) -> Weights:
     # In round 1 the model still has them.
     if update.round == 1:
         if spg.RANK == 0:
-            checkpoint.write(path, checkpoint.in_pieces(weights))
+            checkpoint.write_tensors(path, weights)
         return weights
 
     # Copying into the snapshot puts each tensor on its device.
@@ -325,16 +324,11 @@ class Settings(spg.Settings):
     method: str = spg.flag("method", "spg", f"one of {', '.join(METHODS)}")
 
 
-def check_new_run(s: Settings, argv: list[str] | None) -> None:
+def check_new_run(s: Settings, given: dict[str, object]) -> None:
     """Refuse what the method would ignore or overwrite, before any long work begins."""
-    # The settings do not tell a flag that was given from a default, so we look for it again.
-    parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS)
-    for name in UNUSED.get(s.method, []):
-        parser.add_argument(as_flag(name))
-    given, _ = parser.parse_known_args(argv)
-    if vars(given):
-        flags = " or ".join(as_flag(name) for name in vars(given))
-        raise ValueError(f"--method {s.method} has no use for {flags}")
+    unused = [flags.as_flag(name) for name in given if name in UNUSED.get(s.method, [])]
+    if unused:
+        raise ValueError(f"--method {s.method} has no use for {' or '.join(unused)}")
 
     if s.method == "random-masks" and s.block_length == s.gen_length:
         raise ValueError("--method random-masks is SPG itself in one block: lower --block-length")
@@ -347,12 +341,13 @@ def check_new_run(s: Settings, argv: list[str] | None) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    task, s = spg.parse_flags(argv=argv, kind=Settings)
+    given = flags.read(TASKS, Settings, argv)
+    task, s = flags.choose_or_exit(TASKS, Settings, given, has_model=False)
     with spg.one_line_failures(s):
         if s.method not in METHODS:
             raise ValueError(f"--method must be one of {', '.join(METHODS)}, not {s.method!r}")
         if not s.resume:  # A resumed run keeps the settings that it began with.
-            check_new_run(s, argv)
+            check_new_run(s, given)
 
     loss, advantage = METHODS[s.method]()
     spg.train(task, loss=loss, advantage=advantage, settings=s)

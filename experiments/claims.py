@@ -64,12 +64,12 @@ class Study:
         with redirect_stderr(io.StringIO()):  # Its bars would scribble over the study's own.
             if trial.variant == START:
                 spg.warm_start(trainer, train, task.teacher, peak_lr=3e-3)
-                checkpoint.write(start, [safetensors.torch.save(model.state_dict())])
+                checkpoint.write_tensors(start, model.state_dict())
             else:
                 model.load_state_dict(safetensors.torch.load_file(start))
                 trainer.learn(train)
             score, _ = trainer.evaluate(test[: self.test_size], "test")
-        checkpoint.write(self.file(trial), [json.dumps(score).encode()])
+        checkpoint.write(self.file(trial), json.dumps(score))
 
     def finish(self, label: str, trials: list[Trial]) -> None:
         todo = [trial for trial in trials if not self.file(trial).exists()]

@@ -16,8 +16,9 @@ from typing import Any
 
 import spg
 from experiments.tables import percent, print_header, print_row
-from spg_support import flags, gpu, launch
-from spg_support.run import Run
+from spg_support import flags, gpu, held_out, launch, origins
+from spg_support.data import Splits
+from spg_support.run import write_rows
 from spg_support.show import excerpt, say
 from tasks import TASKS, Task
 
@@ -91,12 +92,12 @@ def check_tests(tests: list[Test], s: spg.Settings) -> None:
             raise ValueError(f"--out {s.out} already holds {name}: choose another folder")
 
 
-def why_not_comparable(task: Task, run: Run) -> str | None:
+def why_not_comparable(task: Task, data: Splits, is_recorded: bool) -> str | None:
     """Why the paper's figures may not stand beside this run's scores. None if they may."""
     # These two tasks generate their training problems, which may happen to be the paper's.
-    if task.name in ("sudoku", "countdown") and not run.state.seen_all:
+    if task.name in ("sudoku", "countdown") and not is_recorded:
         return "these weights have no record of their problems, and may have trained on its test"
-    if not run.data.is_papers_test:
+    if not data.is_papers_test:
         return "they are for the whole set of --eval-data paper, and this test is not"
     return None
 
@@ -125,15 +126,13 @@ def print_score(task: Task, test: Test, score: dict[str, Any], is_comparable: bo
 def evaluate(task: Task, s: spg.Settings, tests: list[Test], device: str) -> list[dict[str, Any]]:
     """Run the tests. Each is saved and printed as it ends."""
     check_tests(tests, s)
-    run = Run(s, task.name, own_code=[], has_own_model=False)
-    data = run.load_data(task, needs_warm_start=False)
-    left_out = run.summary["left_out"]
+    start = origins.start_of(s, task.name, own_code=[], has_own_model=False)
+    data = held_out.load(task, s, start, needs_warm_start=False)
 
     with launch.first_rank_first():
-        model, tokenizer = spg.make_model(s, run.lora, device)
+        model, tokenizer = spg.make_model(s, start.lora, device)
     trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
-    if run.origin:
-        run.load_weights(trainer)
+    start.load_into(trainer)
     if max(test.length for test in tests) >= model.context:
         raise ValueError(f"--lengths must be below the model's context of {model.context} tokens")
 
@@ -141,7 +140,7 @@ def evaluate(task: Task, s: spg.Settings, tests: list[Test], device: str) -> lis
     say(f"{task.name}: {len(data.test)} test problems")
     for note in data.notes:
         say(excerpt(note))
-    reason = why_not_comparable(task, run)
+    reason = why_not_comparable(task, data, start.state.seen_all)
     if reason:
         say(f"The paper's figures are not shown: {reason}.")
     else:
@@ -152,13 +151,13 @@ def evaluate(task: Task, s: spg.Settings, tests: list[Test], device: str) -> lis
     for test in tests:
         trainer.settings = test.settings(s)
         if device == "cuda":
-            gpu.size_batches(model, trainer.settings)
+            trainer.settings = gpu.size_batches(model, test.settings(s))
         score, answers = trainer.evaluate(data.test, f"{test.length}, {test.decoder}")
 
-        about = {"length": test.length, "decoder": test.decoder, "left_out": left_out}
+        about = {"length": test.length, "decoder": test.decoder, "left_out": data.left_out}
         scores.append(about | score)
-        run.write_rows(test.file, answers)
-        run.write_rows(SCORES, scores)
+        write_rows(Path(s.out, test.file), answers)
+        write_rows(Path(s.out, SCORES), scores)
         print_score(task, test, score, is_comparable=reason is None)
 
     say(f"\nThe scores and the answers are in {s.out}")
@@ -184,14 +183,11 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
 
     # These are tests of LLaDA, so we never fall back on the tiny model.
     given |= {"tiny": False, "eval_only": True}
-    try:
-        task, s = flags.choose(TASKS, spg.Settings, given, has_model=False)
-    except ValueError as error:
-        parser.error(str(error))
-    s.model = s.model or spg.LLADA
-
-    with spg.one_line_failures(s), launch.launched(s, task, has_own_model=False) as device:
-        return evaluate(task, s, tests, device)
+    task, s = flags.choose_or_exit(TASKS, spg.Settings, given, has_model=False)
+    with spg.one_line_failures(s):
+        s = flags.settled(s, task, has_model=False, usual_model=spg.LLADA)
+        with launch.launched(s, task.name, has_own_model=False) as (s, device):
+            return evaluate(task, s, tests, device)
 
 
 if __name__ == "__main__":

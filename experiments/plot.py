@@ -18,7 +18,7 @@ from typing import Any
 
 import spg
 from experiments.tables import percent, print_header, print_row
-from spg_support import checkpoint, failures, show
+from spg_support import checkpoint, failures, show, stored
 from spg_support.flags import Parser
 from tasks import TASKS, Problem, read_problems
 
@@ -184,7 +184,7 @@ def draw_grid(axis: Any, title: str, cells: list[str], colour: str) -> None:
 
 def animate(folder: Path, log: Log, out: Path) -> None:
     """The puzzle that the run ended by showing, as it is denoised before training and after."""
-    state, tensors = checkpoint.read(folder, "--animate", with_tensors=True)
+    state, tensors = stored.read(folder, "--animate", with_tensors=True)
     is_tiny_sudoku = state.fixed["--tiny"] and state.fixed["--task"] == "sudoku"
     if not (is_tiny_sudoku and log.summary and state.steps_before):
         raise ValueError(f"--animate: {folder} is not a finished run of tiny Sudoku")

@@ -228,7 +228,7 @@ class Bench:
         """The batch sizes that LLaDA-8B gets by default on the card, or the baseline's own."""
         s = spg.Settings(batch_tokens=self.batch_tokens, rollout_tokens=0)
         s = replace(s, cache=case.cache, recompute=case.recompute)
-        gpu.size_batches(self.real, s, self.free_bytes)
+        s = gpu.size_batches(self.real, s, self.free_bytes)
         self.model.recompute_above = self.real.recompute_above
 
         if case.is_baseline:

@@ -1,4 +1,5 @@
-"""What the command adds to spg.py and tasks.py. It imports neither: it is handed what it needs.
+"""What the command adds to spg.py and tasks.py. It is handed what it needs of them.
 
-The package is internal. Programs use `spg` and `tasks`.
+It imports them only for their types. The package is internal.
+Programs use `spg` and `tasks`.
 """

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
-from spg_support.checkpoint import State, in_pieces, write
+from spg_support.checkpoint import State, write, write_tensors
 from spg_support.failures import reading
 
 CONFIG = "adapter_config.json"
@@ -54,16 +55,10 @@ def read_base(folder: str | Path) -> str:
 
 def read_record(folder: str | Path) -> State:
     """What an adapter says of itself. One that we did not write gives only its shape."""
-    record = State(fixed={}, lora=read_shape(folder))
+    shape = read_shape(folder)
     with reading(f"--adapter {folder}"), safetensors.safe_open(Path(folder, WEIGHTS), "pt") as file:
         ours = json.loads((file.metadata() or {}).get("spg", "{}"))
-        if ours:
-            record.fixed["--model"] = ours["model"]
-            record.base = ours["base"]
-            record.seen = ours["seen"]
-            record.seen_all = ours["seen_all"]
-            record.preambles = ours.get("preambles", {})
-    return record
+        return State(fixed={"--model": ours.pop("model", "")}, lora=shape, **ours)
 
 
 def read_weights(folder: str | Path) -> dict[str, Tensor]:
@@ -72,14 +67,14 @@ def read_weights(folder: str | Path) -> dict[str, Tensor]:
     return {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
 
 
-def save(folder: Path, state: State, weights: dict[str, Tensor]) -> None:
+def save(folder: Path, state: State, weights: Mapping[str, Tensor]) -> None:
     assert state.lora is not None
     model = state.fixed["--model"]
     config = {"peft_type": "LORA", "base_model_name_or_path": model or None} | state.lora
-    write(folder / CONFIG, [json.dumps(config).encode()])
+    write(folder / CONFIG, json.dumps(config))
 
     # PEFT would object to keys of ours in its config, so they go in the header of the weights.
     ours = {"model": model, "base": state.base, "seen": state.seen, "seen_all": state.seen_all}
     ours["preambles"] = state.preambles
     tensors = {PREFIX + name: weight for name, weight in weights.items()}
-    write(folder / WEIGHTS, in_pieces(tensors, {"format": "pt", "spg": json.dumps(ours)}))
+    write_tensors(folder / WEIGHTS, tensors, {"format": "pt", "spg": json.dumps(ours)})

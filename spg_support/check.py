@@ -3,23 +3,30 @@
 --check makes its updates with a learning rate of 0, and writes no file.
 """
 
+from __future__ import annotations
+
 import math
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from spg_support.data import Splits
 from spg_support.failures import ways_to_save_memory
-from spg_support.gpu import GIB, RANKS
-from spg_support.launch import gather
-from spg_support.show import RANK, excerpt, groups_of, say
+from spg_support.gpu import GIB
+from spg_support.muon import Muon
+from spg_support.ranks import RANK, RANKS
+from spg_support.show import excerpt, groups_of, say
+
+if TYPE_CHECKING:
+    from spg import Completion, Settings, Trainer
 
 GROUPS = 8  # that each rank samples: a trade between the check's time and its certainty
 TEST_PROBLEMS = 8  # that each rank answers, to time a test
@@ -27,24 +34,37 @@ PATIENCE = 5  # rounds of nothing but non-finite updates, after which a run stop
 SILENCE = 10  # rounds with no signal, after which a run says so
 
 
-def fits(trainer: Any, problem: dict) -> bool:
-    """Whether a problem's prompt leaves room for a completion."""
+def those_that_fit(trainer: Trainer, problems: list[dict]) -> list[dict]:
+    """The problems whose prompts leave room for a completion."""
     # Tokenising is slow and seldom needed: a token holds at least a byte, and a template adds
     # under 200.
-    most_tokens = len(trainer.task.prompt(problem).encode(errors="replace")) + 200
-    if most_tokens + trainer.settings.gen_length <= trainer.model.context:
-        return True
-    return trainer.fits(trainer.begin(problem, index=0))
+    safe_bytes = trainer.model.context - trainer.settings.gen_length - 200
+    fitting = []
+    for problem in problems:
+        is_short = len(trainer.task.prompt(problem).encode(errors="replace")) <= safe_bytes
+        if is_short or trainer.fits(trainer.begin(problem, index=0)):
+            fitting.append(problem)
+    return fitting
+
+
+def usable_problems(s: Settings, trainer: Trainer, data: Splits) -> list[dict]:
+    """The problems to train on. This refuses a model that the settings do not suit."""
+    problems = those_that_fit(trainer, data.train)
+    if data.train and not problems:
+        raise ValueError(f"no training prompt leaves room for --gen-length {s.gen_length}")
+    if isinstance(trainer.optimizer, Muon) and not (trainer.optimizer.stacks or s.resume):
+        raise ValueError("--muon needs a model with `blocks` to train: pass --no-muon")
+    return problems
 
 
 # ---- While it runs ----
 
 
-def is_cut_off(trainer: Any, completion: Any) -> bool:
+def is_cut_off(trainer: Trainer, completion: Completion) -> bool:
     return trainer.model.eos_id not in completion.tokens
 
 
-def why_no_signal(trainer: Any) -> str:
+def why_no_signal(trainer: Trainer) -> str:
     """The likely reason why every group of the latest round had equal rewards."""
     if all(is_cut_off(trainer, c) and not c.is_correct for c in trainer.rollouts):
         return f"every answer was cut off at --gen-length {trainer.settings.gen_length}"
@@ -52,7 +72,7 @@ def why_no_signal(trainer: Any) -> str:
     return f"with a mean reward of {reward:.2f}, the task is either mastered or out of reach"
 
 
-def check_health(trainer: Any, rows: list[dict[str, Any]]) -> None:
+def check_health(trainer: Trainer, rows: list[dict[str, Any]]) -> None:
     """Speak up about the latest of these rounds, or stop a run that cannot recover."""
     skipped = rows[-1]["skipped_updates"]
     if skipped:
@@ -71,7 +91,7 @@ def check_health(trainer: Any, rows: list[dict[str, Any]]) -> None:
 # ---- Before it runs ----
 
 
-def try_update(trainer: Any, batch: list) -> float:
+def try_update(trainer: Trainer, batch: list[Completion]) -> float:
     """Returns the seconds that it took. No advantage is 0, so that no completion is skipped."""
     batch = [replace(c, advantage=-1.0 if i % 2 else 1.0) for i, c in enumerate(batch)]
     began = time.perf_counter()
@@ -81,7 +101,7 @@ def try_update(trainer: Any, batch: list) -> float:
     return time.perf_counter() - began
 
 
-def try_fullest_batches(trainer: Any, asked: Any, data: Splits) -> None:
+def try_fullest_batches(trainer: Trainer, asked: Completion, data: Splits) -> None:
     """Run the fullest batches that the run could make of this completion's prompt."""
     s = trainer.settings
     width = len(asked.prompt) + s.gen_length
@@ -100,9 +120,9 @@ def try_fullest_batches(trainer: Any, asked: Any, data: Splits) -> None:
     try_update(trainer, [replace(asked, tokens=tokens, index=i) for i in range(rows)])
 
 
-def try_extremes(trainer: Any, problems: list[dict], data: Splits) -> None:
+def try_extremes(trainer: Trainer, problems: list[dict], data: Splits) -> None:
     """Long prompts make wide batches. But more short ones fit in a batch, and so more logits."""
-    fitting = [p for p in [*problems, *data.validation, *data.test] if fits(trainer, p)]
+    fitting = those_that_fit(trainer, [*problems, *data.validation, *data.test])
 
     # Tokenising them all would take long, so only a few hundred texts compete at each end.
     fitting.sort(key=lambda problem: len(trainer.task.prompt(problem).encode(errors="replace")))
@@ -115,7 +135,7 @@ def try_extremes(trainer: Any, problems: list[dict], data: Splits) -> None:
     say(f"The fullest batches ran, with the shortest and longest prompts: {lengths} tokens.")
 
 
-def report_rollouts(trainer: Any) -> dict[str, float]:
+def report_rollouts(trainer: Trainer) -> dict[str, float]:
     """Show a group, with signal if any has, and sum up the others."""
     groups = groups_of(trainer)
     with_signal = [group for group in groups if len({c.reward for c in group}) > 1]
@@ -135,16 +155,16 @@ def report_rollouts(trainer: Any) -> dict[str, float]:
     return {"share_correct": correct, "share_cut_off": cut_off, "share_with_signal": signal}
 
 
-def report_memory(trainer: Any, room: float | None) -> float | None:
+def report_memory(s: Settings, room: float | None, gather: Callable[[list], list]) -> float | None:
     """`room` is the GiB that the run could have on its GPU, if it has one."""
     if room is not None:
         peak = torch.cuda.max_memory_reserved() / GIB
-        peak, room = max(gather((peak, room)), key=lambda rank: rank[0] - rank[1])  # the fullest
+        peak, room = max(gather([(peak, room)]), key=lambda rank: rank[0] - rank[1])  # the fullest
         say(f"Peak memory: {peak:.1f} GiB of the {room:.1f} that were free on the GPU")
 
         # Windows and WSL do not fail when the GPU is full. They use the far slower RAM.
         if peak > room:
-            advice = ways_to_save_memory(trainer.settings)
+            advice = ways_to_save_memory(s)
             raise ValueError(f"--check: the run spills out of the GPU's memory; {advice}")
         return peak
     if sys.platform == "win32":
@@ -157,7 +177,7 @@ def report_memory(trainer: Any, room: float | None) -> float | None:
     return peak
 
 
-def report_hours(s: Any, data: Splits, a_group: float, a_problem: float) -> dict[str, float]:
+def report_hours(s: Settings, data: Splits, a_group: float, a_problem: float) -> dict[str, float]:
     """Scale up the seconds for one group of a round, and for one problem of a test."""
     validations = math.ceil(s.rounds / s.eval_every) if s.eval_every else 1
     seconds = {  # A run goes as fast as its busiest rank. The start is validated too.
@@ -171,7 +191,7 @@ def report_hours(s: Any, data: Splits, a_group: float, a_problem: float) -> dict
     return hours
 
 
-def report_disk(trainer: Any) -> float:
+def report_disk(trainer: Trainer, folder: str) -> float:
     weights = sum(weight.nbytes for weight in trainer.weights.values())
     states = trainer.optimizer.state.values()
     optimizer = sum(tensor.nbytes for state in states for tensor in state.values())
@@ -180,8 +200,8 @@ def report_disk(trainer: Any) -> float:
     # Then there is the adapter, or the tiny model's first weights.
     needed = (2 * (2 * weights + optimizer) + weights) / GIB
 
-    out = Path(trainer.settings.out).absolute()
-    nearest = next(folder for folder in [out, *out.parents] if folder.exists())
+    out = Path(folder).absolute()
+    nearest = next(path for path in [out, *out.parents] if path.exists())
     free = shutil.disk_usage(nearest).free / GIB
     say(f"Projected disk: {needed:.3g} GiB for the weights, with {free:.0f} GiB free")
     if free < needed:
@@ -189,9 +209,14 @@ def report_disk(trainer: Any) -> float:
     return needed
 
 
-def check(trainer: Any, problems: list[dict], data: Splits) -> dict[str, Any]:
+def check(
+    s: Settings,
+    trainer: Trainer,
+    problems: list[dict],
+    data: Splits,
+    gather: Callable[[list], list],
+) -> dict[str, Any]:
     """Try each kind of work that the run will do, and report. Returns the same figures."""
-    s = trainer.settings
     room = None
     if next(trainer.model.parameters()).is_cuda:
         room = (torch.cuda.memory_reserved() + torch.cuda.mem_get_info()[0]) / GIB
@@ -216,9 +241,9 @@ def check(trainer: Any, problems: list[dict], data: Splits) -> dict[str, Any]:
     try_extremes(trainer, problems, data)
     trainer.settings = s
 
-    figures["peak_gib"] = report_memory(trainer, room)
+    figures["peak_gib"] = report_memory(s, room, gather)
     figures["hours"] = report_hours(s, data, a_group, a_problem)
-    figures["disk_gib"] = report_disk(trainer)
+    figures["disk_gib"] = report_disk(trainer, s.out)
     if figures["share_with_signal"]:
         say("\nThe check passed. Run the same command without --check to train.")
     else:

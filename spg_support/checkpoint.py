@@ -2,13 +2,16 @@
 
 Its header holds the format's version, a checksum, and the run's `State` as JSON. Its tensors are
 named KIND/WEIGHT. The kinds are `now`, `best` (on validation), those of the optimiser's state, and
-for the tiny model `first` (as RL began).
+for the tiny model `first` (as RL began). stored.py reads it.
 """
 
+import hashlib
 import json
 import os
+import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from spg_support.failures import reading
+from spg_support.data import Splits, in_order
 
 CHECKPOINT = "checkpoint.safetensors"
 FORMAT = "3"
@@ -46,106 +49,92 @@ class State:
         return f"the end of round {len(self.metrics)}" if self.metrics else "its start"
 
 
-def upgraded(old: dict[str, Any]) -> State:
-    """A state of format 1, as versions 0.1.0 and 0.2.0 wrote it."""
-    state = State(**old)
-    state.best_round = state.best_round or None  # The start did not compete.
-
-    # Today there is one teacher. A run needs its own only until it has weights.
-    teacher = state.fixed.pop("--teacher", "") or "habit"
-    is_warming_up = state.fixed["--tiny"] and not (state.before or state.fixed.get("--from-run"))
-    if is_warming_up and state.fixed["--task"] == "sudoku" and teacher != "one-clue":
-        state.fixed["--teacher"] = teacher
-    return state
+# ---- Writing ----
 
 
-def write(path: Path, pieces: Iterable[bytes]) -> None:
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
     """Write a draft and rename it, so that a crash leaves the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
+    # safetensors makes a file of its own beside the draft. A folder holds whatever a crash leaves.
+    folder = path.with_name(f".{path.name}.drafts")
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / path.name
     try:
-        with open(draft, "wb") as file:
-            file.writelines(pieces)
-            file.flush()
+        yield draft
+        with open(draft, "r+b") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)  # After a failure it may be gigabytes, on a full disk.
+        shutil.rmtree(folder)  # After a failure it may be gigabytes, on a full disk.
 
 
-def in_pieces(tensors: dict[str, Tensor], metadata: dict | None = None) -> Iterator[bytes]:
-    """The bytes of `safetensors.torch.save`, a tensor at a time. It would hold them all, twice."""
-    # Empty stand-ins tell us the library's order of the tensors, and its names for their types.
-    stand_ins = {name: torch.empty(0, dtype=tensor.dtype) for name, tensor in tensors.items()}
-    entries = json.loads(safetensors.torch.save(stand_ins)[8:])
-
-    end = 0
-    for name, entry in entries.items():
-        entry["shape"] = list(tensors[name].shape)
-        entry["data_offsets"] = [end, end + tensors[name].nbytes]
-        end += tensors[name].nbytes
-
-    # The file is the header's length, the header filled out to whole words, and then the data.
-    header = {"__metadata__": metadata} | entries if metadata else entries
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    for name in entries:
-        yield tensors[name].detach().cpu().flatten().view(torch.uint8).numpy().tobytes()
+def write(path: Path, text: str) -> None:
+    with drafting(path) as draft:
+        draft.write_bytes(text.encode())
 
 
-def checksum(*parts: Any) -> str:
-    """A CRC of each part: of a dict's tensors as safetensors, or of anything else as it prints."""
-    sums = []
-    for part in parts:
-        pieces = in_pieces(part) if isinstance(part, dict) else [ascii(part).encode()]
-        crc = 0
-        for piece in pieces:
-            crc = zlib.crc32(piece, crc)
-        sums.append(crc)
-    return str(sums)
+def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict | None = None) -> None:
+    packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    with drafting(path) as draft:
+        try:
+            safetensors.torch.save_file(packed, draft, header)
+        except safetensors.SafetensorError as error:  # That is how it reports a full disk.
+            raise OSError(str(error)) from error
+
+        # Its file is for the owner alone. Any other new file is as open as a new folder.
+        with suppress(OSError):  # Some file systems have no permissions.
+            draft.chmod(draft.parent.stat().st_mode & 0o666)
 
 
 def save(folder: Path, state: State, tensors: dict[str, Tensor]) -> None:
     text = json.dumps(vars(state))
-    header = {"format_version": FORMAT, "state": text, "checksum": checksum(text, tensors)}
-    write(folder / CHECKPOINT, in_pieces(tensors, header))
+    sums = [checksum(text), checksum_of_tensors(tensors)]
+    header = {"format_version": FORMAT, "state": text, "checksum": str(sums)}
+    write_tensors(folder / CHECKPOINT, tensors, header)
 
 
-def read(folder: str | Path, flag: str, with_tensors: bool) -> tuple[State, dict[str, Tensor]]:
-    """A checkpoint's state, which takes no time to read, and if wanted its tensors."""
-    path = Path(folder, CHECKPOINT)
-    with reading(f"{flag}: the checkpoint {path}"):
-        with safetensors.safe_open(path, "pt") as file:
-            header = file.metadata() or {}
-            names = file.keys() if with_tensors else []
-        if header["format_version"] not in ("1", "2", FORMAT):
-            raise ValueError(f"its format, {header['format_version']}, needs a newer spg")
-
-        # An open file stays in memory as far as it has been read. So we open it anew for each
-        # tensor, and keep a copy: the run is going to replace the file.
-        tensors = {}
-        for name in names:
-            with safetensors.safe_open(path, "pt") as file:
-                tensors[name] = file.get_tensor(name).clone()
-
-        # The checksum has two numbers, and the state's comes first.
-        found = json.loads(checksum(header["state"], tensors))
-        wanted = json.loads(header["checksum"])
-        if found[0] != wanted[0] or (with_tensors and found != wanted):
-            raise ValueError("its checksum is wrong: it is damaged, or was being saved just now")
-
-        # Format 2 lacks only the worked examples, which `origins` makes again.
-        state = json.loads(header["state"])
-        return upgraded(state) if header["format_version"] == "1" else State(**state), tensors
+# ---- Checksums and hashes ----
 
 
-def read_state(folder: str | Path, flag: str) -> State:
-    state, _ = read(folder, flag, with_tensors=False)
-    return state
+def checksum(value: Any) -> int:
+    return zlib.crc32(ascii(value).encode())
+
+
+def checksum_of_tensors(tensors: dict[str, Tensor]) -> int:
+    crc = 0
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data, crc)
+    return crc
+
+
+def checksum_of_data(data: Splits) -> str:
+    return str([checksum(in_order(part)) for part in (data.train, data.validation, data.test)])
+
+
+def short_hash(key: Any) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:12]
+
+
+def hash_of(data: Splits, problem: dict) -> str:
+    """Problems that overlap have the same hash."""
+    return short_hash(in_order(data.key(problem)))
+
+
+# ---- The kinds of tensor ----
 
 
 def of_kind(tensors: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
     """One kind of tensor, by the weight's name."""
     prefix = f"{kind}/"
     return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+
+
+def as_kind(weights: Mapping[str, Tensor], kind: str) -> dict[str, Tensor]:
+    """A copy of the weights, on the CPU and under the checkpoint's names."""
+    return {f"{kind}/{name}": weight.data.to("cpu", copy=True) for name, weight in weights.items()}
+
+
+def overwrite(weights: Mapping[str, Tensor], others: dict[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        weight.data.copy_(others[name])

@@ -23,6 +23,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.request import urlopen
 
+from spg_support.ranks import RANK
 from spg_support.rows import LIST_OF_ROWS, TOO_DEEP, Parser, Problem, Row, plain_name
 
 Problems = list[Problem]
@@ -289,7 +290,7 @@ def download(url: str, sha256: str, flag: str) -> Path:
     if checksum_of(path) == sha256:
         return path
 
-    if os.getenv("RANK", "0") == "0":
+    if RANK == 0:
         print(f"Downloading {url}", flush=True)
     try:
         with urlopen(url, timeout=30) as reply:  # With no limit, a node that is cut off would hang.
@@ -369,7 +370,8 @@ class Splits:
     key: Key = spelt_out  # Two problems overlap when they have the same key.
     is_papers_test: bool = False  # whether `test` is the paper's whole test set
     identity: Key = field(default=whole_problem, kw_only=True)  # the same for equal problems
-    left_out: int = field(default=0, kw_only=True)  # distinct test problems, given up to training
+    left_out: int = field(default=0, kw_only=True)  # distinct test problems that are not in `test`
+    is_limited: bool = field(default=False, kw_only=True)  # whether validation has been cut short
 
     def distinct_test(self) -> Problems:
         """The test set with each problem once. Repeats would make its interval too narrow."""

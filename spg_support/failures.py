@@ -1,5 +1,7 @@
 """Faults that the user can mend, each told in one line."""
 
+from __future__ import annotations
+
 import signal
 import site
 import sys
@@ -9,7 +11,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from traceback import FrameSummary, extract_tb
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from spg import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
 OURS = [ROOT / name for name in ("spg.py", "tasks.py", "spg_support", "examples", "experiments")]
@@ -59,7 +64,7 @@ def with_its_place(error: ValueError) -> str:
     return f"{on_one_line} ({culprit.filename}, line {culprit.lineno})"
 
 
-def ways_to_save_memory(s: Any) -> str:
+def ways_to_save_memory(s: Settings) -> str:
     advice = f"lower --batch-tokens {s.batch_tokens} or --rollout-tokens {s.rollout_tokens}"
     return advice if s.recompute or s.tiny else f"{advice}, or add --recompute"
 
@@ -78,16 +83,27 @@ def sigterm_as_ctrl_c() -> Iterator[None]:
 
 
 @contextmanager
-def in_one_line(s: Any) -> Iterator[None]:
+def naming(s: Settings) -> Iterator[None]:
+    """A run finds its folder and its batch sizes as it goes. An error takes the latest along."""
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault("spg_settings", s)
+        raise
+
+
+@contextmanager
+def in_one_line(s: Settings) -> Iterator[None]:
     """Exit with one line on bad input, a full disk, a lack of memory or Ctrl-C."""
     try:
         with sigterm_as_ctrl_c():
             yield
     except ValueError as error:
         sys.exit(f"error: {with_its_place(error)}")
-    except OSError as error:  # A full disk names no file, so we name the folder.
-        sys.exit(f"error: {error}; any checkpoint in --out {s.out} is unharmed")
     except Exception as error:
+        s = getattr(error, "spg_settings", s)
+        if isinstance(error, OSError):  # A full disk names no file, so we name the folder.
+            sys.exit(f"error: {error}; any checkpoint in --out {s.out} is unharmed")
         if not is_out_of_memory(error):
             raise
         sys.exit(f"error: out of memory; {ways_to_save_memory(s)}")

@@ -1,19 +1,29 @@
 """From a command line, or a program's keywords, to the settings of a run.
 
 Each field of the settings is a flag. `choose` says which value wins, and `check` which are refused.
+After `settled`, nothing changes them: what a run finds out later, it puts in a copy.
 """
+
+from __future__ import annotations
 
 import argparse
 import os
 import sys
-from dataclasses import Field, fields
-from typing import Any, NoReturn
+from dataclasses import Field, asdict, fields, replace
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
-from spg_support import adapters, gpu
-from spg_support.checkpoint import State, read_state
+from spg_support import adapters, gpu, ranks
+from spg_support.checkpoint import State
 from spg_support.show import say
+from spg_support.stored import read_state
+
+if TYPE_CHECKING:
+    from spg import Settings
+    from tasks import Task
+
+S = TypeVar("S", bound="Settings")  # A program may have a subclass.
 
 # Where the tiny model departs from the paper. A task's `tiny_defaults` may override these in turn.
 TINY_DEFAULTS: dict[str, Any] = {
@@ -49,7 +59,7 @@ def as_flag(name: str) -> str:
 # ---- What a checkpoint stores, and what a later run takes from it ----
 
 
-def to_store(s: Any, is_changeable: bool) -> dict[str, Any]:
+def to_store(s: Settings, is_changeable: bool) -> dict[str, Any]:
     """By flag, the settings that --resume may change, or those that it may not."""
     stored = {}
     for setting in fields(s):
@@ -62,40 +72,22 @@ def to_store(s: Any, is_changeable: bool) -> dict[str, Any]:
     return stored
 
 
-def first_defaults(task: Any, is_tiny: bool) -> dict[str, Any]:
-    """Version 0.1.0 stored no changeable settings, so its runs get the defaults of that version."""
-    if is_tiny:
-        rounds = {"sudoku": 80, "countdown": 160, "math": 1000}.get(task.name)
-        of_task = {"rounds": rounds} if rounds else task.for_tiny().defaults
-        defaults = {"rounds": 5, "eval_every": 0, "save_every": 40} | of_task
-    else:
-        defaults = {"eval_every": 25} | task.defaults
-    return defaults | {"log_completions": 0, "eval_data": ""}
-
-
-def stored_settings(state: State, kind: type, task: Any) -> dict[str, Any]:
-    """By field, all the settings of a stored run."""
+def stored_settings(state: State, kind: type[Settings]) -> dict[str, Any]:
+    """By field, all the settings of a stored run. One that it lacks has its own default."""
     by_flag = state.fixed | state.changeable
-    older = {} if state.changeable or not task else first_defaults(task, by_flag["--tiny"])
-
-    # Any other that it lacks is younger than it, and its own default gives the old behaviour.
-    stored = {}
-    for setting in fields(kind):
-        value = setting.default
-        if setting.metadata["section"] in CHANGEABLE_SECTIONS:
-            value = older.get(setting.name, value)
-        if setting.name not in NOT_STORED:
-            stored[setting.name] = by_flag.get(as_flag(setting.name), value)
-    return stored
+    wanted = [setting for setting in fields(kind) if setting.name not in NOT_STORED]
+    return {setting.name: by_flag.get(as_flag(setting.name), setting.default) for setting in wanted}
 
 
-def inherited(tasks: dict[str, Any], kind: type, given: dict[str, Any]) -> dict[str, Any]:
+def inherited(
+    tasks: dict[str, Task], kind: type[Settings], given: dict[str, Any]
+) -> dict[str, Any]:
     """--resume takes all of a run's settings, and --from-run its task, data, model and sampler."""
     is_resuming = given.get("resume") and given.get("out")
     if not (is_resuming or given.get("from_run")):
         return {}
     folder, flag = (given["out"], "--resume") if is_resuming else (given["from_run"], "--from-run")
-    state = read_state(folder, flag)
+    state = read_state(folder, flag, tasks)
 
     # A program with one task means that one. Of several, we must not take ours for the run's own.
     name = state.fixed["--task"]
@@ -104,7 +96,7 @@ def inherited(tasks: dict[str, Any], kind: type, given: dict[str, Any]) -> dict[
     if len(tasks) > 1 and is_same_task and (name not in tasks or own_parts):
         raise ValueError(f"{flag}: {folder} has its program's own task; use that program")
 
-    stored = stored_settings(state, kind, tasks.get(name))
+    stored = stored_settings(state, kind)
     names = set(stored)
     if not is_resuming:
         if not given.get("first"):  # An experiment differs from its run only in what it changes.
@@ -133,7 +125,7 @@ NEEDS = [("first", "from_run"), ("last", "from_run"), ("resume", "out")]
 MOST_ROLLOUTS = 100_000  # in one round. Far more would hang, or fill the memory.
 
 
-def check(s: Any) -> None:
+def check(s: Settings) -> None:
     """Refuse what cannot work, before any long work begins."""
     for setting in fields(s):
         least, most = setting.metadata["range"]
@@ -155,7 +147,7 @@ def check(s: Any) -> None:
         raise ValueError(f"{lengths} {s.block_length}")
 
 
-def check_obeyed(s: Any, task: Any, asked: dict[str, Any], has_model: bool) -> None:
+def check_obeyed(s: Settings, task: Task, asked: dict[str, Any], has_model: bool) -> None:
     """Refuse a setting that was asked for, if it would have no effect on this run."""
     unused = []
     if s.tiny or has_model:
@@ -180,14 +172,14 @@ def check_obeyed(s: Any, task: Any, asked: dict[str, Any], has_model: bool) -> N
 # ---- Which value wins ----
 
 
-def defaults_for(task: Any, is_tiny: bool) -> dict[str, Any]:
+def defaults_for(task: Task, is_tiny: bool) -> dict[str, Any]:
     return TINY_DEFAULTS | task.for_tiny().defaults if is_tiny else task.defaults
 
 
 def falls_back_on_tiny() -> bool:
     """Whether a run that names no model gets the tiny one."""
     # Ranks must all choose alike. Whoever starts several on GPUs wants LLaDA, or to hear why not.
-    if gpu.RANKS > 1 and (torch.cuda.is_available() or gpu.unusable_gpu()):
+    if ranks.RANKS > 1 and (torch.cuda.is_available() or gpu.unusable_gpu()):
         return False
     reason = gpu.why_not_llada()
     if reason:
@@ -204,7 +196,9 @@ def has_unknown_past(chosen: dict[str, Any]) -> bool:
     return False
 
 
-def choose(tasks: dict[str, Any], kind: type, given: dict[str, Any], has_model: bool) -> tuple:
+def choose(
+    tasks: dict[str, Task], kind: type[S], given: dict[str, Any], has_model: bool
+) -> tuple[Task, S]:
     """The task and the settings. Each setting comes from the first of these that has it:
 
     1. what was given;
@@ -248,7 +242,30 @@ def choose(tasks: dict[str, Any], kind: type, given: dict[str, Any], has_model: 
     return task, s
 
 
-def from_keywords(task: Any, kind: type, keywords: dict[str, Any], has_model: bool) -> Any:
+def settled(s: Settings, task: Task, has_model: bool, usual_model: str) -> Settings:
+    """The settings with which a run begins. A program may have made or changed them itself."""
+    check(s)
+    if not (s.resume or s.from_run):
+        # Then a setting counts as asked for if it has neither its own default nor the task's.
+        own = asdict(type(s)())
+        of_task = own | defaults_for(task, s.tiny)
+        asked = {name: v for name, v in asdict(s).items() if v not in (own[name], of_task[name])}
+        check_obeyed(s, task, asked, has_model)
+    if s.ask:
+        task.read_asked(s.ask)
+
+    if s.tiny or has_model or s.model:
+        return s
+    if s.resume:
+        named = read_state(s.out, "--resume").fixed["--model"]
+    else:
+        named = adapters.read_base(s.adapter) if s.adapter else ""
+    return replace(s, model=named or usual_model)
+
+
+def from_keywords(
+    task: Task, kind: type[Settings], keywords: dict[str, Any], has_model: bool
+) -> Settings:
     """The settings that a program asks for, with keywords in place of flags."""
     types = {setting.name: type(setting.default) for setting in fields(kind)}
     given = {}
@@ -267,9 +284,9 @@ def from_keywords(task: Any, kind: type, keywords: dict[str, Any], has_model: bo
     return s
 
 
-def for_loading(kind: type, run: str | os.PathLike, model: Any) -> Any:
+def for_loading(kind: type[Settings], run: str | os.PathLike, model: object) -> Settings:
     """The settings with which to make a stored run's model again. `model` may name its base."""
-    stored = stored_settings(read_state(os.fspath(run), "spg.load"), kind, task=None)
+    stored = stored_settings(read_state(os.fspath(run), "spg.load"), kind)
     if isinstance(model, str | os.PathLike):
         stored["model"] = os.fspath(model)
     of_model = {name: stored[name] for name in ("model", "tiny", "keep_template")}
@@ -286,7 +303,7 @@ class Parser(argparse.ArgumentParser):
         sys.exit(f"error: {message}")
 
 
-def listed(setting: Field, tasks: dict[str, Any], is_tiny: bool) -> str:
+def listed(setting: Field, tasks: dict[str, Task], is_tiny: bool) -> str:
     """A setting's default, and then the tasks that differ from it: `1.5; sudoku: 1.0`."""
     usual = TINY_DEFAULTS.get(setting.name, setting.default) if is_tiny else setting.default
     entries = {"": str(usual)}
@@ -297,7 +314,7 @@ def listed(setting: Field, tasks: dict[str, Any], is_tiny: bool) -> str:
     return "; ".join(entry for entry in entries.values() if entry)
 
 
-def help_for(setting: Field, tasks: dict[str, Any]) -> str:
+def help_for(setting: Field, tasks: dict[str, Task]) -> str:
     help = setting.metadata["help"]
     usual = listed(setting, tasks, is_tiny=False)
     tiny = listed(setting, tasks, is_tiny=True)
@@ -308,8 +325,8 @@ def help_for(setting: Field, tasks: dict[str, Any]) -> str:
     return help.replace("%", "%%")
 
 
-def parse(tasks: dict[str, Any], kind: type, argv: list[str] | None, has_model: bool) -> tuple:
-    """The task and the settings that a command line asks for."""
+def read(tasks: dict[str, Task], kind: type[Settings], argv: list[str] | None) -> dict[str, Any]:
+    """By field, just the settings that a command line gives."""
     parser = Parser(
         usage="%(prog)s [flags]",
         description="Train with SPG. [Defaults] are for LLaDA, then tiny. --no-X turns --X off."
@@ -331,8 +348,13 @@ def parse(tasks: dict[str, Any], kind: type, argv: list[str] | None, has_model: 
             group.add_argument(off, dest=setting.name, action="store_false", help=argparse.SUPPRESS)
         else:
             group.add_argument(flag, type=type(setting.default), help=help)
+    return vars(parser.parse_args(argv))
 
+
+def choose_or_exit(
+    tasks: dict[str, Task], kind: type[S], given: dict[str, Any], has_model: bool
+) -> tuple[Task, S]:
     try:
-        return choose(tasks, kind, vars(parser.parse_args(argv)), has_model)
+        return choose(tasks, kind, given, has_model)
     except ValueError as error:
-        parser.error(str(error))
+        sys.exit(f"error: {error}")

@@ -1,18 +1,24 @@
 """Which device a run uses, and how many tokens fit on it at once."""
 
+from __future__ import annotations
+
 import os
 import subprocess
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
-RANKS = int(os.getenv("WORLD_SIZE", "1"))
-LOCAL_RANK = int(os.getenv("LOCAL_RANK", "0"))  # which of this machine's GPUs is ours
+from spg_support.ranks import LOCAL_RANK
+
+if TYPE_CHECKING:
+    from spg import Network, Settings
+
 GIB = 2**30
 LLADA_NEEDS_GIB = 21
 
 
-def device_for(s: Any) -> str:
+def device_for(s: Settings) -> str:
     return "cuda" if torch.cuda.is_available() and not s.tiny else "cpu"
 
 
@@ -60,12 +66,12 @@ USABLE_SHARE = 0.9  # The allocator loses some memory between tensors of changin
 MOST_ROLLOUT_TOKENS = 32768  # By then any GPU is busy, and more would only cost memory.
 
 
-def sizes(model: Any) -> tuple[int, int, int]:
+def sizes(model: Network) -> tuple[int, int, int]:
     vocabulary, width = model.wte.weight.shape
-    return width, model.blocks[0].up_proj.out_features, vocabulary
+    return width, model.get_parameter("blocks.0.up_proj.weight").shape[0], vocabulary
 
 
-def bytes_to_train_on_a_token(model: Any) -> int:
+def bytes_to_train_on_a_token(model: Network) -> int:
     """What a forward pass keeps for the backward pass, if at worst the token is scored."""
     D, F, V = sizes(model)
     norms = 2 * (4 + 2) * D  # two of them, each with its input in float32 and its output
@@ -75,7 +81,7 @@ def bytes_to_train_on_a_token(model: Any) -> int:
     return len(model.blocks) * (norms + attention + feed_forward) + head
 
 
-def bytes_to_sample_a_token(model: Any, s: Any) -> float:
+def bytes_to_sample_a_token(model: Network, s: Settings) -> float:
     """The sampler keeps only one layer's activations at a time, and any cache."""
     D, F, V = sizes(model)
     one_layer = 24 * D + 8 * F
@@ -86,7 +92,7 @@ def bytes_to_sample_a_token(model: Any, s: Any) -> float:
     return one_layer + cache + drawing
 
 
-def room_for_batches(model: Any, free_bytes: float) -> float:
+def room_for_batches(model: Network, free_bytes: float) -> float:
     # Each weight that trains has yet to get a gradient and Adam's two averages, in float32. A pass
     # also keeps a bf16 copy of it.
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -94,8 +100,8 @@ def room_for_batches(model: Any, free_bytes: float) -> float:
     return (free_bytes - to_come - RESERVE) * USABLE_SHARE
 
 
-def size_batches(model: Any, s: Any, free_bytes: float | None = None) -> None:
-    """Fill in the batch sizes that are 0, and recompute only the passes that would not fit."""
+def size_batches(model: Network, s: Settings, free_bytes: float | None = None) -> Settings:
+    """The settings, with a size for each batch that has 0. The model recomputes larger passes."""
     if free_bytes is None:
         torch.cuda.empty_cache()  # What loading has let go of should count as free.
         free_bytes, _ = torch.cuda.mem_get_info(model.wte.weight.device)
@@ -105,6 +111,6 @@ def size_batches(model: Any, s: Any, free_bytes: float | None = None) -> None:
     to_train = max(int(room / bytes_to_train_on_a_token(model)), 1)
     to_sample = max(int(room / bytes_to_sample_a_token(model, s)), 1)
 
-    s.batch_tokens = s.batch_tokens or to_train
-    s.rollout_tokens = s.rollout_tokens or min(to_sample, MOST_ROLLOUT_TOKENS)
     model.recompute_above = 0 if s.recompute else to_train
+    rollout_tokens = s.rollout_tokens or min(to_sample, MOST_ROLLOUT_TOKENS)
+    return replace(s, batch_tokens=s.batch_tokens or to_train, rollout_tokens=rollout_tokens)

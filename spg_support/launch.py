@@ -1,26 +1,31 @@
 """What surrounds a run: its device, its ranks, and a folder that no other run may touch."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import shlex
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from filelock import FileLock, Timeout
 
-from spg_support import flags, gpu
-from spg_support.checkpoint import CHECKPOINT, read_state
-from spg_support.show import RANK, say
+from spg_support import failures, gpu
+from spg_support.checkpoint import CHECKPOINT
+from spg_support.ranks import LOCAL_RANK, RANK, RANKS
+from spg_support.show import say
+from spg_support.stored import read_state
+
+if TYPE_CHECKING:
+    from spg import Settings
 
 LOCK = ".lock"
 EARLY_FILES = (CHECKPOINT, "generations_before.jsonl")  # before round 1 ends
@@ -30,30 +35,28 @@ RUN_NUMBERS = itertools.count(1)  # One program may start several runs within a 
 GENERATOR_LOCK = threading.Lock()
 
 
-def gather(item: Any) -> list:
-    """Every rank's item. No rank goes on until all have come."""
-    items = [item] * gpu.RANKS
-    if gpu.RANKS > 1:
-        dist.all_gather_object(items, item)
-    return items
+def wait_for_all() -> None:
+    """No rank goes on until all have come. Unlike `dist.barrier`, this need not guess a GPU."""
+    if RANKS > 1:
+        dist.all_gather_object([None] * RANKS, None)
 
 
 @contextmanager
 def first_rank_first() -> Iterator[None]:
     """Where a cluster's file locks do not work, ranks that download at once corrupt the cache."""
     if RANK > 0:
-        gather(None)
+        wait_for_all()
     yield
     if RANK == 0:
-        gather(None)
+        wait_for_all()
 
 
-def claim_buffers(weights: dict[str, Any]) -> None:
+def claim_buffers(weights: dict[str, torch.nn.Parameter]) -> None:
     """Add up gradients of zero over the ranks, as an update would.
 
     NCCL takes its buffers when it first does so. Later, torch's cache may have filled the GPU.
     """
-    if gpu.RANKS > 1:
+    if RANKS > 1:
         for weight in weights.values():
             dist.all_reduce(torch.zeros_like(weight))
 
@@ -61,7 +64,7 @@ def claim_buffers(weights: dict[str, Any]) -> None:
 @contextmanager
 def connected(device: str) -> Iterator[None]:
     """Connect to the other ranks for a while, unless the caller has done so already."""
-    if gpu.RANKS == 1 or dist.is_initialized():
+    if RANKS == 1 or dist.is_initialized():
         yield
         return
 
@@ -72,9 +75,9 @@ def connected(device: str) -> Iterator[None]:
     dist.destroy_process_group()
 
 
-def take_device(s: Any, has_own_model: bool) -> str:
+def take_device(s: Settings, has_own_model: bool) -> str:
     unusable = gpu.unusable_gpu()
-    if unusable and gpu.RANKS > 1 and not s.tiny:
+    if unusable and RANKS > 1 and not s.tiny:
         raise ValueError(f"{unusable}; to use the CPU, add --tiny or set CUDA_VISIBLE_DEVICES=")
     if unusable:
         say(f"Warning: {unusable}. This run is on the CPU.")
@@ -82,17 +85,17 @@ def take_device(s: Any, has_own_model: bool) -> str:
     device = gpu.device_for(s)
     if device == "cuda":
         try:
-            torch.cuda.set_device(gpu.LOCAL_RANK)
+            torch.cuda.set_device(LOCAL_RANK)
             torch.cuda.mem_get_info()  # This starts CUDA, which itself needs some memory.
         except RuntimeError as error:
             cause = str(error).splitlines()[0]
-            raise ValueError(f"GPU {gpu.LOCAL_RANK} is busy or absent: {cause}") from error
+            raise ValueError(f"GPU {LOCAL_RANK} is busy or absent: {cause}") from error
         if not has_own_model and not gpu.has_bf16():
             raise ValueError(f"--model {s.model} needs bf16, which this GPU lacks; try --tiny")
     return device
 
 
-def refuse_if_used(s: Any) -> None:
+def refuse_if_used(s: Settings) -> None:
     """A new run overwrites nothing, but what a run left that failed before its first round."""
     folder = Path(s.out)
     if s.from_run and Path(s.from_run).resolve() == folder.resolve():
@@ -116,19 +119,13 @@ def refuse_if_used(s: Any) -> None:
             raise ValueError(f"--out {s.out} already holds {name}: {advice}")
 
 
-def can_lock(folder: Path) -> bool:
-    """A cluster's file system may have no locks, which filelock cannot tell from a lock in use."""
-    if sys.platform == "win32":
-        return True
-    import fcntl  # Windows has none.
-
-    with tempfile.TemporaryFile(dir=folder) as file:
-        try:
-            fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            say(f"Warning: {folder} cannot be locked ({error}). Start no second run there.")
-            return False
-    return True
+def new_folder(task_name: str) -> str:
+    """A name under runs/, on which all ranks agree."""
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{next(RUN_NUMBERS)}"
+    names = [f"runs/{task_name}-{stamp}"]
+    if RANKS > 1:
+        dist.broadcast_object_list(names, src=0)
+    return names[0]
 
 
 def how_to_go_on(folder: Path) -> str:
@@ -141,15 +138,16 @@ def how_to_go_on(folder: Path) -> str:
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The system frees the lock when its holder dies, even of kill -9."""
     new_folders = [path for path in [folder, *folder.parents] if not path.exists()]
-    lock = FileLock(folder / LOCK)
+    lock = FileLock(folder / LOCK, fallback_to_soft=False)  # A soft lock could outlive its run.
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if can_lock(folder):
-            lock.acquire(timeout=0)
+        lock.acquire(timeout=0)
     except Timeout:
         raise ValueError(f"--out {folder} is in use by a run that is still going") from None
     except OSError as error:
-        raise ValueError(f"--out {folder} is not a folder that can be written: {error}") from error
+        if error.filename:
+            raise ValueError(f"--out {folder} is not a folder that we can write: {error}") from None
+        say(f"Warning: {folder} cannot be locked ({error}). Start no second run there.")
 
     try:
         yield
@@ -168,17 +166,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def launched(s: Any, task: Any, has_own_model: bool) -> Iterator[str]:
-    """Check a run's settings, fill in its folder, and hold that. Yields the device."""
-    # A program may have made the settings itself, and then they have not been checked.
-    flags.check(s)
-    if not (s.resume or s.from_run):
-        usual = asdict(type(s)()) | flags.defaults_for(task, s.tiny)
-        changed = {name: v for name, v in asdict(s).items() if v != usual[name]}
-        asked = {name: v for name, v in changed.items() if v != getattr(type(s), name)}
-        flags.check_obeyed(s, task, asked, has_own_model)
-    if s.ask:
-        task.read_asked(s.ask)
+def launched(s: Settings, task_name: str, has_own_model: bool) -> Iterator[tuple[Settings, str]]:
+    """Hold a run's folder. Yields its settings, which now name one, and its device."""
     device = take_device(s, has_own_model)
 
     with ExitStack() as stack:
@@ -189,9 +178,8 @@ def launched(s: Any, task: Any, has_own_model: bool) -> Iterator[str]:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
 
-        if not s.out:
-            stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{next(RUN_NUMBERS)}"
-            s.out = gather(f"runs/{task.name}-{stamp}")[0]
+        s = replace(s, out=s.out or new_folder(task_name))
+        stack.enter_context(failures.naming(s))
 
         # Only the first rank writes. If it is refused here, torchrun stops the others.
         if RANK == 0 and not s.ask:
@@ -199,8 +187,8 @@ def launched(s: Any, task: Any, has_own_model: bool) -> Iterator[str]:
                 refuse_if_used(s)
             if not s.check:
                 stack.enter_context(locked(Path(s.out)))
-        gather(None)
-        yield device
+        wait_for_all()
+        yield s, device
 
 
 @contextmanager

@@ -3,22 +3,29 @@
 Nothing here is staged. We watch what goes into the model while the real work is done.
 """
 
+from __future__ import annotations
+
 import os
 import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
+from torch import nn
 from tqdm import tqdm
 
 from spg_support.grader import find_digits
 from spg_support.grids import BLANK, solutions
+from spg_support.ranks import RANK
 
-RANK = int(os.getenv("RANK", "0"))
+if TYPE_CHECKING:
+    from spg import Completion, Loss, LossValue, Model, Settings, Trainer, Update
+    from spg_support.run import Run
+    from tasks import Task
 
 Pieces = list[str | None]  # a completion: the text of each token, or None where it is masked
 
@@ -43,25 +50,27 @@ def excerpt(text: str, most: int = 400) -> str:
 # ---- The plan and the results ----
 
 
-def announce(trainer: Any, summary: dict[str, Any], data: Any, usable: int) -> None:
+def announce(run: Run, usable: int) -> None:
     """`usable` counts the training problems whose prompts fit the model."""
-    s = trainer.settings
-    trained = sum(weight.numel() for weight in trainer.weights.values())
+    s = run.s
+    data = run.data
+    about = run.about()
+    trained = sum(weight.numel() for weight in run.trainer.weights.values())
     model = "The tiny model" if s.tiny else s.model or "Your model"
-    hardware = f"{summary['ranks']} x {summary['device']}, in {summary['dtype']}"
+    hardware = f"{about['ranks']} x {about['device']}, in {about['dtype']}"
     say(f"{model}: {trained:,} weights to train on {hardware}")
 
     sizes = f"{usable} training, {len(data.validation)} validation, {len(data.test)} test problems"
-    say(f"{summary['task']}: {sizes}")
+    say(f"{about['task']}: {sizes}")
     for note in data.notes:
         say(excerpt(note))
     if usable < len(data.train):
         say(f"Skipping {len(data.train) - usable} training prompt(s) too long for the model.")
+    if s.resume:
+        say(f"The run goes back to {run.state.moment()}, when it was last saved.")
 
 
-def plan(s: Any, steps_per_block: Callable[[int, int, int], int]) -> None:
-    if s.ask:
-        return
+def plan(s: Settings, steps_per_block: Callable[[int, int, int], int]) -> None:
     work = f"{s.rounds} rounds of {s.prompts} prompts x {s.group_size} completions"
     blocks = f"{s.gen_length // s.block_length} block(s) of {s.block_length} tokens"
     in_rollouts = steps_per_block(s.gen_length, s.steps(is_test=False), s.block_length)
@@ -187,19 +196,19 @@ def draw(problem: dict, panels: list[Panel], with_problem: bool) -> None:
 
 
 @contextmanager
-def recording(trainer: Any) -> Iterator[list[list[int]]]:
+def recording(model: Model, L: int) -> Iterator[list[list[int]]]:
     """Collect the completions, masks and all, that the model reads."""
     rows: list[list[int]] = []
 
-    def note(_: Any, inputs: tuple) -> None:
+    def note(_: nn.Module, inputs: tuple) -> None:
         if inputs:
-            rows.extend(inputs[0][:, -trainer.settings.gen_length :].tolist())
+            rows.extend(inputs[0][:, -L:].tolist())
 
-    with trainer.model.register_forward_pre_hook(note):
+    with cast(nn.Module, model).register_forward_pre_hook(note):
         yield rows
 
 
-def pieces_of(trainer: Any, tokens: list[int], shown: list[int]) -> Pieces:
+def pieces_of(trainer: Trainer, tokens: list[int], shown: list[int]) -> Pieces:
     """The text of each of `tokens`, unless `shown` has a mask in its place."""
     decode = trainer.tokenizer.decode
     pieces: Pieces = []
@@ -213,7 +222,7 @@ def pieces_of(trainer: Any, tokens: list[int], shown: list[int]) -> Pieces:
     return pieces
 
 
-def groups_of(trainer: Any) -> list[list]:
+def groups_of(trainer: Trainer) -> list[list[Completion]]:
     g = trainer.settings.group_size
     return [trainer.rollouts[start : start + g] for start in range(0, len(trainer.rollouts), g)]
 
@@ -227,21 +236,21 @@ class Scoring:
     eubo: float
 
 
+@dataclass
 class FirstGroup:
-    """Shows the method once, on the first group with signal. Until then it watches the loss."""
+    """Shows the method once, on the first group with signal. Its `loss` is the one to train on."""
 
-    def __init__(self, trainer: Any, rounds_done: int, is_spg: bool) -> None:
-        self.trainer = trainer
-        self.is_spg = is_spg  # We do not know what another loss does with its bounds.
-        self.loss = trainer.loss
-        self.scorings: dict[int, Scoring] = {}  # by a completion's index
-        self.is_waiting = rounds_done == 0 and RANK == 0
-        if self.is_waiting:
-            trainer.loss = self.watched_loss
+    real_loss: Loss
+    is_spg: bool  # We do not know what another loss does with its bounds.
+    is_waiting: bool
+    scorings: dict[int, Scoring] = field(default_factory=dict)  # by a completion's index
 
-    def watched_loss(self, model: Any, batch: list, update: Any) -> Any:
-        with recording(self.trainer) as rows:
-            loss, figures = self.loss(model, batch, update)
+    def loss(self, model: Model, batch: list[Completion], update: Update) -> LossValue:
+        """The real loss. Until a group has been shown, we also note what it had the model read."""
+        if not self.is_waiting:
+            return self.real_loss(model, batch, update)
+        with recording(model, update.settings.gen_length) as rows:
+            loss, figures = self.real_loss(model, batch, update)
 
         # We can follow a loss that works as SPG's does: m rows for each completion with A != 0.
         m = update.settings.copies
@@ -253,40 +262,39 @@ class FirstGroup:
                 self.scorings[completion.index] = Scoring(rows[i * m : (i + 1) * m], elbo, eubo)
         return loss, figures
 
-    def show_once(self, round: int) -> None:
-        groups = [group for group in groups_of(self.trainer) if any(c.advantage for c in group)]
+    def show_once(self, trainer: Trainer, round: int) -> None:
+        groups = [group for group in groups_of(trainer) if any(c.advantage for c in group)]
         if not (self.is_waiting and groups):
             return
         self.is_waiting = False
-        self.trainer.loss = self.loss
 
         group = groups[0][:16]
         problem = group[0].problem
         say(f"\nOne group of round {round}, with rewards R and advantages A ({legend(problem)}):")
         panels = []
         for number, c in enumerate(group, start=1):
-            pieces = pieces_of(self.trainer, c.tokens, c.tokens)
+            pieces = pieces_of(trainer, c.tokens, c.tokens)
             notes = (f"R {c.reward:5.2f}", f"A {c.advantage:+.2f}")
             panels.append(Panel(f"no. {number}", pieces, pieces, notes))
         draw(problem, panels, with_problem=True)
-        self.show_copies(group)
+        self.show_copies(trainer, group)
 
-    def show_copies(self, group: list) -> None:
+    def show_copies(self, trainer: Trainer, group: list[Completion]) -> None:
         best = max(group, key=lambda completion: completion.advantage)
         worst = min(group, key=lambda completion: completion.advantage)
         if not {best.index, worst.index} <= self.scorings.keys():
             return
 
-        omega = self.trainer.settings.omega
+        omega = trainer.settings.omega
         fates = [(best, "raise the ELBO"), (worst, f"lower {omega:g} EUBO + {1 - omega:g} ELBO")]
         panels = []
         verdicts = []
         for c, fate in fates:
             label = f"no. {c.index - group[0].index + 1}"
             scoring = self.scorings[c.index]
-            finished = pieces_of(self.trainer, c.tokens, c.tokens)
+            finished = pieces_of(trainer, c.tokens, c.tokens)
             for copy in scoring.copies[:4]:
-                panels.append(Panel(label, pieces_of(self.trainer, c.tokens, copy), finished))
+                panels.append(Panel(label, pieces_of(trainer, c.tokens, copy), finished))
             bounds = f"ELBO {scoring.elbo:.2f} and EUBO {scoring.eubo:.2f} per token"
             if self.is_spg:
                 verdicts.append(f"For {label}, with {bounds}, we {fate}.")
@@ -300,9 +308,9 @@ class FirstGroup:
         say("\n".join(verdicts) + "\n")
 
 
-def denoise(trainer: Any, completion: Any) -> list[Pieces]:
+def denoise(trainer: Trainer, completion: Completion) -> list[Pieces]:
     """Write a completion as a test does. Returns it at the start, and after each step."""
-    with recording(trainer) as rows:
+    with recording(trainer.model, trainer.settings.gen_length) as rows:
         trainer.write([completion], seeds=[0], is_test=True)
 
     # Only the valid tokens are shown, so steps that reveal none of them are left out.
@@ -311,7 +319,7 @@ def denoise(trainer: Any, completion: Any) -> list[Pieces]:
     return [pieces_of(trainer, tokens, list(state)) for state in states]
 
 
-def steps_of(trainer: Any, problem: dict) -> list[Pieces] | None:
+def steps_of(trainer: Trainer, problem: dict) -> list[Pieces] | None:
     completion = trainer.begin(problem, index=0)
     return denoise(trainer, completion) if RANK == 0 and trainer.fits(completion) else None
 
@@ -332,7 +340,7 @@ def typical_problem(answers: list[dict]) -> dict:
     return solved[0] if len(solved) > len(unsolved) else unsolved[0]
 
 
-def change(trainer: Any, title: str, problem: dict, before: list[Pieces] | None) -> None:
+def change(trainer: Trainer, title: str, problem: dict, before: list[Pieces] | None) -> None:
     """Show how one problem is answered, before and after training."""
     after = steps_of(trainer, problem)
     if not after:
@@ -346,9 +354,9 @@ def change(trainer: Any, title: str, problem: dict, before: list[Pieces] | None)
     draw_steps(problem, after, most)
 
 
-def answer(trainer: Any) -> dict[str, Any]:
+def answer(trainer: Trainer, task: Task, ask: str) -> dict[str, Any]:
     """Show the answer to --ask. Returns it with the problem, its steps, and any verdict."""
-    problem = trainer.task.read_asked(trainer.settings.ask)
+    problem = task.read_asked(ask)
     completion = trainer.begin(problem, index=0)
     if not trainer.fits(completion):
         raise ValueError("--ask is too long: it leaves the model no room for its answer")
@@ -360,7 +368,7 @@ def answer(trainer: Any) -> dict[str, Any]:
     for line in completion.text.split("\n"):
         say(f"  {excerpt(line, most=10_000)}")
 
-    is_correct = trainer.task.check_asked(problem, completion.text)
+    is_correct = task.check_asked(problem, completion.text)
     if is_correct is not None:
         say("That is correct." if is_correct else "That is wrong.")
     return {

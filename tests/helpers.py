@@ -142,9 +142,8 @@ def rewrite(folder, part, **settings):
     state[part] |= {as_flag(name): value for name, value in settings.items()}
     text = json.dumps(state)
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    save_file(
-        tensors, path, header | {"state": text, "checksum": checkpoint.checksum(text, tensors)}
-    )
+    sums = [checkpoint.checksum(text), json.loads(header["checksum"])[1]]
+    save_file(tensors, path, header | {"state": text, "checksum": str(sums)})
 
 
 def trainable(model):

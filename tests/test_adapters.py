@@ -28,7 +28,7 @@ def as_the_original(llada):
 
 def ours(llada, folder):
     origin = origins.of_adapter(folder)
-    model, _ = spg.make_model(spg.Settings(model=str(llada)), origin.lora, "cpu")
+    model, _ = spg.make_model(spg.Settings(model=str(llada)), origin.state.lora, "cpu")
     origin.copy_into(model)
     return model
 

@@ -99,7 +99,7 @@ def test_the_projections_by_hand_and_against_a_real_run(llada, here, monkeypatch
 def test_a_peak_above_what_was_free_fails_the_check(monkeypatch, peak, spills):
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: peak * 2**30)
     with pytest.raises(ValueError, match="spills") if spills else nullcontext():
-        assert check.report_memory(SimpleNamespace(settings=spg.Settings()), room=20) == peak
+        assert check.report_memory(spg.Settings(), 20, spg.gather) == peak
 
 
 # ---- While it runs ----

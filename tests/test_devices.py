@@ -3,15 +3,17 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
-from helpers import CONFIG, LETTERS, gradient, make_trainer, refused, run
+from helpers import CONFIG, LETTERS, SMALL, gradient, make_trainer, refused, run
 
 import spg
-from spg_support import gpu, launch
+from spg_support import gpu, launch, ranks
+from spg_support.stored import read_state
 
 pytestmark = pytest.mark.usefixtures("here")
 GIB = 2**30
@@ -115,7 +117,8 @@ def test_a_gpu_that_torch_cannot_use(here, monkeypatch, capsys, script, cuda, vi
     assert cause in said if cause else not said
 
     # Several ranks use the CPU only when they are asked to.
-    monkeypatch.setattr(gpu, "RANKS", 2)
+    monkeypatch.setattr(ranks, "RANKS", 2)
+    monkeypatch.setattr(launch, "RANKS", 2)
     assert launch.take_device(spg.parse_flags(argv=["--tiny"])[1], has_own_model=False) == "cpu"
     if cause:
         with pytest.raises(ValueError, match="--tiny"):
@@ -135,7 +138,7 @@ def test_a_tiny_run_has_one_thread_unless_told(monkeypatch, request, asked_for, 
 def test_only_a_pass_that_would_not_fit_is_recomputed(llada):
     def update(free_bytes, **changes):
         trainer = make_trainer(llada, batch_tokens=0, rollout_tokens=99, **changes)
-        gpu.size_batches(trainer.model, trainer.settings, free_bytes)
+        trainer.settings = gpu.size_batches(trainer.model, trainer.settings, free_bytes)
         assert trainer.settings.rollout_tokens == 99  # What was given stays.
 
         passes = []
@@ -146,6 +149,26 @@ def test_only_a_pass_that_would_not_fit_is_recomputed(llada):
     roomy, cramped, told = update(2 * GIB), update(0), update(2 * GIB, recompute=True)
     assert (roomy[0], cramped[0], told[0]) == (1, 2, 2)
     torch.testing.assert_close(roomy[1], cramped[1])
+
+
+def test_sizes_from_the_memory_are_reported_but_neither_stored_nor_put_in_the_caller_s_settings(
+    llada, monkeypatch
+):
+    make_model, size_batches = spg.make_model, gpu.size_batches
+    monkeypatch.setattr(launch, "take_device", lambda *_: "cuda")
+    monkeypatch.setattr(spg, "make_model", lambda s, lora, device: make_model(s, lora, "cpu"))
+    monkeypatch.setattr(gpu, "size_batches", lambda model, s: size_batches(model, s, 2 * GIB))
+    given = spg.Settings(**SMALL, model=str(llada), batch_tokens=0)
+    before = replace(given)
+
+    used = spg.train(LETTERS, settings=given)["settings"]
+    assert given == before and used["batch_tokens"] > 0
+    assert read_state(used["out"], "").changeable["--batch-tokens"] == 0
+
+    with refused(f"--batch-tokens {used['batch_tokens']} "):
+        spg.train(LETTERS, loss=lambda *_: bytes(2**62), settings=given)
+    with refused("--out runs/letters-"):
+        spg.train(LETTERS, loss=lambda *_: os.stat("absent"), settings=given)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

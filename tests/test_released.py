@@ -27,9 +27,9 @@ from helpers import (
 
 import spg
 from experiments import baselines
-from spg_support import checkpoint
 from spg_support.flags import as_flag
 from spg_support.grader import find_digits
+from spg_support.stored import read_state
 from tasks import TASKS, loader
 
 FIRST, SECOND, THIRD, FOURTH = RELEASES = ["4bb77ea", "f7b946b", "1dfa8f5", "936537a"]
@@ -151,9 +151,18 @@ def test_a_stopped_run_goes_on_as_it_would_have(release, monkeypatch, name, prog
 
 @pytest.mark.parametrize("name", ["tiny", "lora"])
 def test_a_stored_run_loads_whole(release, name):
-    state = checkpoint.read_state(name, "")
+    state = read_state(name, "")
     model, _ = spg.load(name, **moved(release, name))
     assert trainable(model) == stored(name, "now" if state.best_round is None else "best")
+
+
+def test_a_damaged_checkpoint_of_any_release_is_refused(release):
+    path = Path("tiny/checkpoint.safetensors")
+    data = bytearray(path.read_bytes())
+    data[-99] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="damaged"):
+        spg.load("tiny")
 
 
 def test_a_stored_adapter_gives_the_same_answers(release):

@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import time
-import zlib
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,10 +29,10 @@ from helpers import (
     stop_at,
     stored,
 )
-from safetensors.torch import save
 
 import spg
-from spg_support.checkpoint import checksum, in_pieces, read_state
+from spg_support import checkpoint
+from spg_support.stored import read, read_state
 from tasks import TASKS, loader
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -70,7 +69,8 @@ def test_a_crash_in_any_write_resumes_to_the_same_run(llada, monkeypatch, is_tin
             run(*model, "--out", out)
 
         # kill -9 can leave these two as well.
-        (out / ".checkpoint.safetensors.draft").write_bytes(b"half")
+        (out / ".checkpoint.safetensors.drafts").mkdir()
+        (out / ".checkpoint.safetensors.drafts/.tmp123").write_bytes(b"half")
         if (out / "metrics.jsonl").exists():
             with open(out / "metrics.jsonl", "a") as log:
                 log.write('{"round": ')
@@ -303,7 +303,7 @@ def test_refusals_change_nothing(finished, here, damage, flags, cause):
     assert files("a") == before
 
 
-def test_a_checkpoint_is_written_and_summed_as_the_library_would():
+def test_any_tensor_comes_back_from_a_checkpoint_that_is_as_open_as_other_files(here):
     torch.manual_seed(0)
     types = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.bool, torch.float32]
     shapes = [(3, 2), (5,), (), (1, 4), (3,), (0, 2)]
@@ -312,9 +312,25 @@ def test_a_checkpoint_is_written_and_summed_as_the_library_would():
         for name in "zab"
         for i, (dtype, shape) in enumerate(zip(types, shapes))
     }
-    for some in (tensors, {}):
-        assert checksum(some) == str([zlib.crc32(save(some))])
-    assert b"".join(in_pieces(tensors, {"a": '"b"'})) == save(tensors, {"a": '"b"'})
+    tensors["transposed"] = torch.rand(3, 2).T
+    checkpoint.save(here, checkpoint.State({}), tensors)
+    _, found = read(here, "", with_tensors=True)
+    torch.testing.assert_close(found, tensors, rtol=0, atol=0)
+
+    Path("plain").touch()
+    assert os.stat("checkpoint.safetensors").st_mode == os.stat("plain").st_mode
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+def test_a_write_that_fails_within_safetensors_is_one_line_too(finished):
+    import resource
+
+    shutil.copytree(finished, "a")
+    before = files("a")
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
+    process = start(ROOT / "tests/helpers.py", "--out=a", "--resume", preexec_fn=limit)
+    _, errors = process.communicate()
+    assert re.fullmatch("error: .*too large.*--out a.*\n", errors) and files("a") == before
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(finished, monkeypatch):

@@ -22,7 +22,7 @@ from helpers import (
 )
 
 import spg
-from spg_support.run import limited
+from spg_support.held_out import limited
 from tasks import TASKS, Splits
 
 pytestmark = pytest.mark.usefixtures("here")
