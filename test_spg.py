@@ -508,14 +508,14 @@ def test_the_loss_masks_by_blocks_and_masks_the_context_lightly():
     assert shares[10:] == approx([first_block] * 2 + [second_block] * 2, abs=0.03)
 
 
-def pushes_on_the_first_block(masker, n, m, block_length, omega):
+def pushes_on_the_first_block(masker, n, m, block_length, omega, light=0.0):
     """The weight of its tokens in a good completion's bound, and in a bad one's.
 
     A token's weight is the slope of the bound in its log p, summed over the copies. No model
     comes into that, so any log p will do.
     """
     rng = Random(0)
-    masks = [masker(rng, n, m, block_length, 0.0) for _ in range(2000)]
+    masks = [masker(rng, n, m, block_length, light) for _ in range(2000)]
     is_masked = torch.tensor(masks).transpose(0, 1)  # (m, N, n)
     is_valid = torch.ones(2000, n, dtype=torch.bool)
     logp = -torch.rand(is_masked.shape, generator=torch.Generator().manual_seed(0))
@@ -545,11 +545,12 @@ def test_with_many_copies_block_masks_push_the_first_block_down_harder_than_up()
     assert down / up == approx(2.7, abs=0.1)
 
 
-def test_random_masks_and_the_paper_s_two_copies_push_about_evenly():
+def test_random_masks_and_the_paper_s_recipe_push_about_evenly():
     up, down = pushes_on_the_first_block(spg.random_masks, 20, m=8, block_length=10, omega=0.9)
     assert [up, down] == approx([0.5, 0.5], rel=0.02)
 
-    up, down = pushes_on_the_first_block(spg.block_masks, 256, m=2, block_length=32, omega=0.5)
+    paper = {"m": 2, "block_length": 32, "omega": 0.5, "light": 0.15}
+    up, down = pushes_on_the_first_block(spg.block_masks, 256, **paper)
     assert 1 <= down / up < 1.1
 
 

@@ -74,7 +74,7 @@ def write(path: Path, text: str) -> None:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict | None = None) -> None:
-    packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    packed = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     with drafting(path) as draft:
         try:
             safetensors.torch.save_file(packed, draft, header)
