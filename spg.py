@@ -14,8 +14,8 @@ Raise a floor far enough, and it lifts what stands on it. So good completions ge
 But lowering a floor need never lower anything. So bad completions get their ceiling, the EUBO,
 pushed down, in practice mixed with some ELBO. That is the sandwich.
 
-A constant has no gradient, so we drop it. The EUBO's own value may then lie below log pi. What
-survives is its gradient, in theory that of a true ceiling, and training uses nothing but gradients.
+A constant has no gradient, so we drop it. The EUBO's own value may then lie below log pi. But its
+gradient is still that of the ceiling, and training uses nothing but gradients.
 
     1. The idea        you have just read it
     2. The recipe      the method's settings, with the paper's values
@@ -174,8 +174,8 @@ def block_masks(
 
     LLaDA writes eight blocks. With one block, as the tiny Sudoku has, this is `random_masks`.
 
-    Beware of raising m. The ELBO counts late blocks most, while with many copies the EUBO counts
-    all alike. So early blocks get pushed down harder than up (docs/tutorial.md, section 7).
+    Beware of raising m (--copies). Late blocks are masked most, so the ELBO favours them. With many
+    copies the EUBO counts all alike, so early blocks get punished more than they are rewarded.
 
     Departure: we choose each block equally often. The authors' code favours the early ones.
     """
@@ -209,24 +209,24 @@ def block_masks(
 #
 # With n tokens, Hoelder's inequality does the same with the exponent beta = n. But a mean of
 # p^256 rests on the few best orders, which samples seldom find. SPG takes a small beta instead.
-# The price is the constant of part 1 (the paper's Theorem 1). It comes from counting the orders:
-# in any one of the n! orders, p^beta is at most n! times its mean, whatever the model may be.
+# The price is the constant of part 1 (the paper's Theorem 1). It comes from counting the orders.
+# In none of the n! is p^beta over n! times its mean, so log p <= (log E[ p^beta ] + log n!) / beta.
+# Those log n! / beta add up to the constant, which does not depend on the model.
 #
-# Both bounds have one term for each token. That term needs no whole order, but only which tokens
-# were still hidden when its own was revealed. That is a mask. So we draw masks in place of orders:
+# Both bounds have one term for each token i. It needs no whole order, but only which tokens were
+# still hidden when i was revealed. That is a mask. So we draw masks in place of orders:
 #
 #     k     how many of the n valid tokens are masked, drawn evenly from 1 to n
 #     M_i   is 1 if token i is masked, and else 0
 #     p_i   is the probability that the model gives to the true token i
 #     w     is n / k
 #
-# Why w? An order takes n steps, and one mask stands for them all: hence the n. Of its k holes, the
-# order would fill just one, while we score all k: hence the 1 / k. So the mean over masks of
-# w M_i f(p_i) is the mean over orders of f(p_i), whether f is a log or a power. Put another way,
-# a token is masked with chance k / n, and w undoes that.
+# Why w? A token is masked with chance k / n, and w undoes that. An order takes n steps and fills
+# one hole in each, while a mask stands for one step and scores all k holes. So the mean over masks
+# of w M_i f(p_i) is the mean over orders of f(p_i), whether f is a log or a power.
 #
-# From here on E is the mean over masks, which we estimate from the m copies. We do so as the
-# authors' code does, and per token: an average over i, where the equations have a sum.
+# From here on E is the mean over masks, which we estimate from the m copies. Like the authors'
+# code, we average over the tokens where the equations have a sum.
 #
 # That is the theory, for random masks and random orders. Our sampler's order is not random, and
 # block masks follow it. We keep w = n / k for them, as a heuristic. So SPG's loss is modelled on
@@ -279,7 +279,7 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     bounds differ mainly on the tokens that several copies mask, and more with more copies.
 
     The log of a noisy mean is too low on average (Jensen again). So this estimate is biased low,
-    and not only noisy.
+    and not only noisy. With very few copies, leaving out the unmasked tokens can outweigh that.
     """
     m = len(logp)
     is_scored = is_masked & is_valid
@@ -1453,7 +1453,7 @@ def tiny_model() -> Network:
 
 
 class Sorting:
-    """The task. For one of your own, change `grade`, and have the teacher earn it at times."""
+    """The task. For your own, change `grade` and also `teacher`, who must often be right."""
 
     def prompt(self, problem: Problem) -> str:
         return problem["digits"]
@@ -1480,7 +1480,10 @@ DEMO = Recipe(
 
 
 def demo(model: Model | None = None, **changes: Any) -> None:
-    """`python spg.py --demo`. From Python you can change a setting, as in `spg.demo(omega=0)`."""
+    """`python spg.py --demo`. From Python you can change a setting, as in `spg.demo(omega=0)`.
+
+    Try several seeds. On so easy a task the upper bound wins on average, but not on every one.
+    """
     s = replace(DEMO, **changes)
     task = Sorting()
     train, test = task.problems()

@@ -77,7 +77,6 @@ TWO_BLOCKS = {"block_length": 10, "denoise_steps": 8, "eval_steps": 20}
 VARIANTS = {method: Variant(method) for method in METHODS} | {
     "m=2": Variant(changes={"copies": 2}),
     "omega=0.5": Variant(changes={"omega": 0.5}),
-    "cache": Variant(changes={"cache": True}),
     "eubo-early": Variant("eubo", {"rounds": 50, "eval_every": 5}),  # when a collapse would come
     "two-blocks": Variant("spg", TWO_BLOCKS),
     "two-blocks-random": Variant("random-masks", TWO_BLOCKS),
@@ -98,7 +97,7 @@ BASELINES = ["no-negatives", "d1", "wd1", "unigrpo"]
 SWEEPS = ["eubo", "omega=0.5", "elbo", "m=2"]
 STUDIES = {
     "seeds": Plan(10, untuned=["spg", "eubo-early"], tuned=["elbo"]),
-    "laptop": Plan(3, ["spg", "elbo", "eubo", "shuffled-rewards", "shuffled-elbo", "cache"], []),
+    "laptop": Plan(3, ["spg", "elbo", "eubo", "shuffled-rewards", "shuffled-elbo"], []),
     "methods": Plan(3, untuned=[], tuned=["spg", *SWEEPS, *BASELINES]),
     "blocks": Plan(3, untuned=[], tuned=["two-blocks", "two-blocks-even", "two-blocks-random"]),
 }

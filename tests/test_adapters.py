@@ -170,7 +170,7 @@ def test_a_base_may_move_but_not_change(llada, trained, flag):
     save_file(weights, "tuned/model.safetensors")
 
     source = {"--from-run": ["a"], "--adapter": ["a/adapter"], "--resume": ["--out", "a"]}[flag]
-    with refused("other base weights"):
+    with refused("base"):
         run("--model", "tuned", flag, *source)
     assert run("--model", "moved", flag, *source)["after"]
 

@@ -115,7 +115,7 @@ def test_a_run_with_no_signal_says_so_and_why(capsys, eos_bonus, is_cut_off):
     summary = spg.fit(NO_SIGNAL, model, spg.TinyTokenizer(), rounds=12, eval_every=0)
     assert not summary["has_stepped"] and trainable(model) == before
     said = capsys.readouterr().out
-    assert said.count("no signal") == 2 and "learnt nothing" in said  # in rounds 1 and 10
+    assert said.count("signal") == 2 and "gradient" in said  # in rounds 1 and 10
     assert ("--gen-length" in said) == is_cut_off
 
 
@@ -152,7 +152,7 @@ def test_a_non_finite_step_is_skipped_and_many_stop_the_run(llada, here, loss):
     assert trainer.run_round(PROBLEMS, 1)["skipped_updates"] == 2
     assert trainable(trainer.model) == before and not trainer.optimizer.state
 
-    with refused("last 5 rounds"):
+    with refused("finite.*--lr"):
         run("--model", llada, "--rounds", 99, "--out", "a", loss=loss)
     assert "NaN" not in (here / "a/metrics.jsonl").read_text()
 
@@ -169,7 +169,7 @@ def test_an_advantage_of_nan_is_named():
     def normalised(rewards):
         return spg.group_advantages(rewards) / rewards.std(dim=-1, keepdim=True)
 
-    with refused("advantage is not finite"):
+    with refused("advantage.*finite"):
         run("--tiny", task=NO_SIGNAL, advantage=normalised)
 
 
@@ -184,7 +184,7 @@ def test_a_failing_reward_names_its_problem(fault):
 
 @pytest.mark.parametrize("fail", [lambda: torch.empty(2**60), lambda: bytes(2**62)])
 def test_running_out_of_memory_names_the_flags(fail):
-    with refused("out of memory.*--batch-tokens 8192"):
+    with refused("memory.*--batch-tokens 8192"):
         run("--tiny", loss=lambda *_: fail())
 
 

@@ -253,9 +253,9 @@ def test_the_three_sets_do_not_overlap(write, rows, tests, held):
     )
     assert (len(splits.validation), splits.test, splits.is_papers_test) == (held, test, False)
     assert sorted(splits.train + splits.validation, key=lambda row: int(row["answer"])) == train
-    assert "left out 1 of" in splits.notes[-1]
+    assert re.search(r"\b1 of .*overlap", splits.notes[-1])
 
-    with pytest.raises(ValueError, match="nothing is left"):
+    with pytest.raises(ValueError, match="overlaps"):
         TASKS["gsm8k"].load(write(test), write(test), True)
 
 

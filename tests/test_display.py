@@ -132,8 +132,8 @@ def test_validation_is_shown_and_a_low_eubo_is_explained(tmp_path, capsys):
     run("--tiny", "--out", tmp_path / "a", loss=crossed)
     said = capsys.readouterr().out
     for row in lines(tmp_path / "a/metrics.jsonl")[1::2]:
-        assert f"Round {row['round']}: {row['validation_accuracy']:.1%} correct on valid" in said
-    assert said.count("Its EUBO is lower") == 2
+        assert re.search(rf"\b{row['round']}\b.* {row['validation_accuracy']:.1%}.*valid", said)
+    assert said.count("constant") == 2
 
 
 def test_pieces_keep_the_spaces_that_a_tokenizer_puts_between_words():

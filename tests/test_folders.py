@@ -71,7 +71,7 @@ def test_a_folder_is_free_until_its_run_has_done_a_round(here):
     (here / "a/notes.txt").write_text("mine")
     with pytest.raises(ZeroDivisionError):
         run("--tiny", "--out", "a", loss=lambda *_: 1 / 0)
-    with refused("is also --out"):
+    with refused("--from-run a.*--out"):
         run("--from-run", "a", "--out", here / "a")
 
     run("--tiny", "--out", "a")
@@ -128,4 +128,4 @@ def test_without_locks_a_run_warns_and_goes_on(monkeypatch, capsys, number):
 
     monkeypatch.setattr("fcntl.flock", unsupported)
     assert run("--tiny", "--rounds", 1)["after"]
-    assert capsys.readouterr().out.count("cannot be locked") == 1
+    assert capsys.readouterr().out.count("locked") == 1

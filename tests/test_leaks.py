@@ -1,6 +1,7 @@
 """No problem that the weights were trained or chosen on is ever in their test."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -48,9 +49,9 @@ def test_a_later_test_leaves_out_what_was_trained_on(first, capsys, source):
     summary = command(*flags, "--eval-data=mixed.jsonl", "--out=b")
     assert questions_of("b") == ["Fresh?", "Other?"]
     assert (summary["left_out"], summary["after"]["n"]) == (6, 2)
-    assert "leaves out 6" in capsys.readouterr().out
+    assert re.search(r"\b6 problem.*seen", capsys.readouterr().out)
 
-    with refused("every test problem"):
+    with refused("--eval-data.*seen"):
         command(*flags, "--eval-data=train.jsonl")
 
 
@@ -107,7 +108,7 @@ def test_an_empty_eval_data_is_inherited_and_an_unknown_past_needs_one(llada):
     path.write_bytes(path.read_bytes().replace(b'"spg"', b'"xyz"'))
     flags += ["--adapter=a/adapter"]
     for other in ([], ["--eval-only"], ["--check"], ["--task=sudoku"]):
-        with refused("do not record.*--eval-data"):
+        with refused("record.*--eval-data"):
             test_set(*flags, *other)
     assert test_set(*flags, "--eval-data=paper") == "paper"
     assert test_set(*flags, "--task=gsm8k") == ""

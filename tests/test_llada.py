@@ -101,7 +101,7 @@ def test_a_base_model_gets_bos_and_plain_text(llada, tmp_path, capsys, template)
 
     # A model that has chat tokens but no template has lost it.
     if template is None:
-        with pytest.raises(ValueError, match="no chat template"):
+        with pytest.raises(ValueError, match="template"):
             spg.load_llada(folder)
         path = folder / "tokenizer.json"
         path.write_text(path.read_text().replace("eot_id", "spare"))

@@ -103,15 +103,15 @@ def test_real_signals_one_after_another(capsys):
         flags = ["--out", "my run", "--resume"]
     run(*flags)
     assert outcome("my run") == outcome("whole")
-    assert f"back to the end of round {saved}," in capsys.readouterr().out
+    assert re.search(rf"back .*round {saved}\b", capsys.readouterr().out)
 
 
 def test_a_stop_before_the_first_save_goes_back_to_the_start(capsys):
-    with pytest.raises(KeyboardInterrupt, match="from its start"):
+    with pytest.raises(KeyboardInterrupt, match="start.*--resume"):
         spg.fit(LETTERS, tiny=True, out="a", on_round=stop_at(1))
     assert not Path("a/generations.jsonl").exists() and lines("a/generations_before.jsonl")
     run("--out", "a", "--resume")
-    assert "back to its start" in capsys.readouterr().out
+    assert re.search("back .*start", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

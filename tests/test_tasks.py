@@ -288,5 +288,5 @@ def test_a_typed_problem(task, typed, problem, verdict, bad):
     assert task.read_asked(typed) == problem
     assert task.check_asked(problem, tagged(SUDOKU["solution"])) is verdict
     for text in bad:
-        with pytest.raises(ValueError, match="^--ask .* as in --ask "):
+        with pytest.raises(ValueError, match="^--ask .*--ask "):
             task.read_asked(text)

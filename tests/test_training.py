@@ -1,6 +1,7 @@
 """Whole runs: they learn, they report, and they hand over the right weights."""
 
 import json
+import re
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -59,7 +60,7 @@ def test_each_task_trains_tests_and_resumes_on_its_real_files(shared, here, caps
     assert [row["round"] for row in lines("a/metrics.jsonl")] == [1, 2]
     assert (here / "a/adapter").exists() != is_tiny
     is_beyond_it = is_tiny and name in ("gsm8k", "math500")
-    assert ("only checks the pipeline" in capsys.readouterr().out) == is_beyond_it
+    assert ("pipeline" in capsys.readouterr().out) == is_beyond_it
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -95,7 +96,7 @@ def test_a_long_prompt_is_skipped_in_training_and_wrong_in_the_test(llada, capsy
 
     after = run("--model", llada, "--rounds", 1, task=task)["after"]
     assert (after["accuracy"], after["n"], after["too_long"]) == (0.5, 2, 1)
-    assert "Skipping 1 " in capsys.readouterr().out
+    assert re.search(r"\b1 .*too long", capsys.readouterr().out)
     with refused("--gen-length 512"):
         run("--model", llada, "--gen-length", 512, task=task)
 

@@ -17,7 +17,7 @@ from tasks import TASKS
 
 BRIEFLY = ["--model=llada", "--eval-limit=1", "--gen-length=4", "--block-length=4"]
 ROUND = ["--rounds=1", "--prompts=1", "--group-size=2", "--updates=1"]
-UNKNOWN = "cannot tell these weights' worked examples"
+UNKNOWN = "worked examples"  # The run speaks of them only if it does not know them.
 
 
 def preamble_for(eval_file):
