@@ -24,6 +24,7 @@ MAX_BITS = 1024  # A power that might be larger is not computed.
 # ---- 1. Find the answer ----
 
 END = re.compile(r"<\|(?:endoftext|eot_id)\|>")  # LLaDA's EOS, and its end of turn
+RESTART = re.compile(r"(?s)</answer>(?=(?:(?!</answer>).)*<reasoning>)")  # the nearest such tag
 OPENING_TAG = re.compile(r"(?i)<answer>(?!\s*$)")  # At the very end, it means to close.
 DAMAGED_CLOSING_TAG = re.compile(r"(?i)</|<\W{0,3}answer|\[?[/\\]answer")
 BOX_OPENING = re.compile(r"(?:(?:\\\.?)?boxed|\\fbox)\s*\{")  # The backslash is often damaged.
@@ -33,8 +34,8 @@ BOX_WITHOUT_BRACES = re.compile(r"\\boxed *([-(\d](?: [-+*/] |\\[a-z]|[^\s$\\])*
 def before_end(text: str) -> str:
     """The part of a model's text that counts: up to where it says it is done, or starts again."""
     text = END.split(text)[0]
-    reply, closing_tag, rest = text.partition("</answer>")
-    return reply + closing_tag if "<reasoning>" in rest else text
+    restart = RESTART.search(text)
+    return text[: restart.end()] if restart else text
 
 
 def last_block(text: str) -> str:
@@ -328,11 +329,12 @@ NO_FORMULA = re.compile(
     r"""
       [^-+*/^<>=≈≠±|!~□.,\w\\ ()\[\]{}] | [.,] (?! [\d□] | [^a-z(]*\) )    # a sign of prose
     | \(? (?<![\\\w]) (?: [^\W\d_][\w.'’]*[^\W\d_] | [aAI] (?=[ ][□a-z]) )             # a word
+    | (?<=□) [ ] \( (?=\d)                                                 # a remark: (16 digits)
     | \\ (?: \\ | therefore | implies | \w+arrow | end ) | ≈ (?=[ ]?□)                 # a step ends
     """,
     re.VERBOSE,
 )
-WHOLE_SIDE = re.compile(r"(?:(.*(?<![<>!])=) ?|[][(){} ]*)□(?: ?([=≈].*)|[][(){} ]*)")  # 9*2 = □
+WHOLE_SIDE = re.compile(r"(?:(.*(?<![<>!])=) ?|[][(){} ]*)□(?: ?(\(?[=≈].*)|[][(){} ]*)")  # 9*2 = □
 
 
 def with_what_touches(block: str, question: str) -> str:
@@ -502,9 +504,14 @@ def statement_in(text: str, question: str) -> str:
 
     # A number after the box may only repeat the box's value, or one of the question's numbers.
     *_, last_box, after = split_at_boxes(block)
-    after, known = (re.sub(r"\{?,\}?(?=\d{3})", "", t) for t in (after, f"{question} {statement}"))
-    new = numbers_of(after).keys() - numbers_of(known).keys()
+    new = signed_numbers(after) - signed_numbers(f"{question} {statement}")
     return statement if new <= {value_of(respell(last_box))} else ""
+
+
+def signed_numbers(prose: str) -> set[Decimal]:
+    """`-$1,250 or 7-2` has -1250, 7 and 2."""
+    bare = re.sub(r"\{?,\}?(?=\d{3})|\\?\$|\\[dt]?frac\{", "", prose).replace("−", "-")
+    return {Decimal(number) for number in re.findall(rf"(?:(?<![\w)}}])-)?{NUMBER}", bare)}
 
 
 def says(statement: str, reference: str, question: str) -> bool:
@@ -802,7 +809,8 @@ def find_expression(text: str, question: str) -> tuple[str, list[str]]:
     results = re.findall(rf"(-?{NUMBER}) ?=", stated)
     for step in answer[len(stated) :].replace("x", "*").split("="):
         if not OPERATION.search(step):
-            results += RESULT.findall(step)
+            new = signed_numbers(step) - signed_numbers(question)
+            results += [*RESULT.findall(step), *map(str, new)]
         elif not same_value(step, expression):
             return "", []
     return expression, results

@@ -153,6 +153,7 @@ def test_ways_to_write_an_answer(row):
         ("It is 18", ""),
         ("<answer>18</answer> Again: <reasoning>so</reasoning><answer>19</answer>", "18"),
         ("<answer>18</answer> Or rather <answer>19</answer>", "19"),
+        ("<answer>18</answer> No: <answer>19</answer> <reasoning>so<answer>20</answer>", "19"),
         (r"<answer>The two options leave \boxed{B}, since 3 is odd.</answer>", "B"),
         ("<answer>18</answer}", "18"),
         ("<answer>18</ANSWER>", "18"),
@@ -169,6 +170,23 @@ def test_a_block_may_be_of_any_length_but_its_last_number_still_counts():
     words = "and so on " * 500
     assert grader.is_correct(tagged(rf"{words} 17, so \boxed{{18}} {words}"), "18")
     assert not grader.is_correct(tagged(rf"\boxed{{18}} {words} 17"), "18")
+
+
+@pytest.mark.parametrize("value", ["5", "1,250", r"\$5", r"\frac{1}{2}"])
+@pytest.mark.parametrize("form", ["%s. Actually %s", "x = %s, %s", "x = %s and x = %s"])
+def test_a_later_number_with_the_other_sign_is_a_new_one(value, form):
+    for boxed, opposite in [(value, f"-{value}"), (f"-{value}", value), (value, f"−{value}")]:
+        box = rf"\boxed{{{boxed}}}"
+        assert grader.is_correct(tagged(form % (box, boxed)), boxed)
+        assert not grader.is_correct(tagged(form % (box, opposite)), boxed)
+
+
+def test_a_remark_in_brackets_is_no_factor():
+    grid = "1234341221434321"
+    assert grader.find_digits(tagged(rf"\boxed{{{grid}}} (16 digits)")) == grid
+    assert grader.is_correct(tagged(r"\boxed{18} (18 in all)"), "18")
+    for wrong in (r"\boxed{18} (19)", r"\boxed{18}(2)", r"\boxed{18} (x + 2)"):
+        assert not grader.is_correct(tagged(wrong), "18", "Tom has 2 bags.")
 
 
 def test_no_two_letters_stand_for_one_number():
@@ -277,6 +295,10 @@ def test_countdown_with_words():
     right += ["**3 × 5 + 7**", r"$\boxed{3 \times 5 + 7} = 22$"]
     assert [answer for answer in right if countdown_reward(answer) != 1] == []
 
+    false_claims = ["3*5+7, which results in 99", "3*5+7 gives a total of 99", "3*5+7 = (99)"]
+    assert [countdown_reward(answer) for answer in false_claims] == [0.1] * 3
+    assert [countdown_reward(answer.replace("99", "22")) for answer in false_claims] == [1] * 3
+
     wrong = ["3*5+7 squared", "twice 3*5+7", "sqrt(3*5+7)", "3+5+7 or 3*5+7", "3*5+7%"]
     wrong += ["3*5+7 = 3+5+7 = 22", r"\boxed{3*5+7} + 1", "3*5+7 = 22\n3+5+7 = 15"]
     wrong += ["3 times 5 plus 7", "3**5+7", "3^5+7", "3//5+7", "3.5+7", "3 5+7", "35-7", "3*5+7+0"]
@@ -287,7 +309,7 @@ def test_countdown_with_words():
     "form",
     ["3*5+7 = N", "N = 3*5+7", "3*5+7 = 15+7 = N", "3*5+7 = 22 = N", "3*5+7, which is N"]
     + ["3*5+7 (= N)", "3*5+7 to get N", r"\boxed{3*5+7 = N}", r"\boxed{3*5+7} = N"]
-    + [r"The one way is \boxed{3*5+7 = N}, with 3, 5 and 7."],
+    + [r"The one way is \boxed{3*5+7 = N}, with 3, 5 and 7.", r"\boxed{3*5+7} (= N)"],
 )
 def test_a_result_that_countdown_claims_must_be_true(form):
     rewards = [countdown_reward(form.replace("N", result)) for result in ("22", "99", "-22", "7")]
