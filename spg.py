@@ -210,8 +210,11 @@ def block_masks(
 # With n tokens, Hoelder's inequality does the same with the exponent beta = n. But a mean of
 # p^256 rests on the few best orders, which samples seldom find. SPG takes a small beta instead.
 # The price is the constant of part 1 (the paper's Theorem 1). It comes from counting the orders.
-# In none of the n! is p^beta over n! times its mean, so log p <= (log E[ p^beta ] + log n!) / beta.
-# Those log n! / beta add up to the constant, which does not depend on the model.
+# There are n! of them, and no one order's p^beta can exceed their sum, n! E[ p^beta ]. So
+#
+#     log p  <=  log E[ p^beta ] / beta  +  log n! / beta
+#
+# Over the n tokens, the last terms add up to the constant, which does not depend on the model.
 #
 # Both bounds have one term for each token i. It needs no whole order, but only which tokens were
 # still hidden when i was revealed. That is a mask. So we draw masks in place of orders:
@@ -1449,7 +1452,7 @@ def tiny_model() -> Network:
 
 # ---- 9. A whole run ----
 # The prompt is six digits, and the reward is 1 for sorting them upwards. The teacher mostly sorts
-# them downwards. So RL brings out what the model can already do now and then, as it does at 8B.
+# them downwards. So RL has only to bring out what the model can already do now and then.
 
 
 class Sorting:
@@ -1638,14 +1641,18 @@ def run_spg(
         with launch.first_rank_first(), launch.seeded(s.seed):
             if model is None:
                 model, tokenizer = make_model(s, start.lora, device)
+
+        # `first_group.loss` is our loss, but also notes one group's masked copies, for step 6.
         is_new = RANK == 0 and not start.state.metrics
         first_group = show.FirstGroup(loss, is_spg=loss is spg_loss, is_waiting=is_new)
         make_optimizer = Muon if s.muon else adamw
         trainer = Trainer(task, model, tokenizer, s, first_group.loss, advantage, make_optimizer)
-        launch.claim_buffers(trainer.weights)
+
+        launch.claim_buffers(trainer.weights)  # The ranks need memory to add up their gradients.
         if device == "cuda" and not has_own_model:
-            s = trainer.settings = gpu.size_batches(cast(Network, model), s)
-            stack.enter_context(failures.naming(s))
+            s = gpu.size_batches(cast(Network, model), s)
+            trainer.settings = s
+            stack.enter_context(failures.naming(s))  # If memory runs out, we name these sizes.
         start.load_into(trainer)
 
         # 4. Say what we are about to do, and teach a new model the form of an answer.
@@ -1701,7 +1708,8 @@ def parse_flags(
     from tasks import TASKS
 
     choices = TASKS if task is None else {task.name: task}
-    return flags.choose_or_exit(choices, kind, flags.read(choices, kind, argv), has_model)
+    given = flags.read(choices, kind, argv)
+    return flags.choose_or_exit(choices, kind, given, has_model)
 
 
 def one_line_failures(settings: Settings) -> AbstractContextManager:

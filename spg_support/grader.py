@@ -346,12 +346,16 @@ def with_what_touches(block: str, question: str) -> str:
     boxes = boxes_in(block)
 
     # Several boxes are read with all that stands between them, unless they only repeat themselves.
-    before, boxed = "".join(gaps), max(boxes)
-    if len(set(boxes) - {""}) > 1 or (len(boxes) > 1 and gaps[-1].strip() in (",", ";", "and")):
+    before = "".join(gaps)
+    boxed = max(boxes, key=len)  # Some may be empty.
+    do_differ = len(set(boxes) - {""}) > 1
+    is_list = len(boxes) > 1 and gaps[-1].strip() in (",", ";", "and")
+    if do_differ or is_list:
         before, boxed = gaps[0], boxes[0]
         for gap, box in zip(gaps[1:], boxes[1:]):
             boxed += f" {gap.strip() or ','} {box}"
 
+    # Of the words near the box, only its two neighbours can change its value.
     sides = [re.sub(r"\\?\$|□", "", side) for side in (before[-200:], after[:200])]
     near = respell("□".join(sides).replace("\n", "¶"), MARKUP)
     words = [word for word in NEXT_WORD.findall(near) if not HARMLESS.fullmatch(word)]
@@ -505,7 +509,8 @@ def statement_in(text: str, question: str) -> str:
     # A number after the box may only repeat the box's value, or one of the question's numbers.
     *_, last_box, after = split_at_boxes(block)
     new = signed_numbers(after) - signed_numbers(f"{question} {statement}")
-    return statement if new <= {value_of(respell(last_box))} else ""
+    new -= {value_of(respell(last_box))}
+    return "" if new else statement
 
 
 def signed_numbers(prose: str) -> set[Decimal]:
