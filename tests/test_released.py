@@ -32,7 +32,8 @@ from spg_support.grader import find_digits
 from spg_support.stored import read_state
 from tasks import TASKS, loader
 
-FIRST, SECOND, THIRD, FOURTH = RELEASES = ["4bb77ea", "f7b946b", "1dfa8f5", "936537a"]
+RELEASES = ["4bb77ea", "f7b946b", "1dfa8f5", "936537a", "80a97f6"]
+FIRST, SECOND, THIRD, FOURTH, FIFTH = RELEASES
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +54,8 @@ def release(request, archives, here, monkeypatch):
 
 
 def moved(release, name):
-    """The settings that find a run's files. The fourth release stored their whole paths."""
-    if release != FOURTH or name in ("tiny", "own-model"):
+    """The settings that find a run's files. Since the fourth release, paths are whole."""
+    if release not in (FOURTH, FIFTH) or name in ("tiny", "own-model"):
         return {}
     return {"model": "llada"} | ({"eval_data": "sudoku.csv"} if name == "sudoku-file" else {})
 
@@ -123,6 +124,9 @@ def with_the_first_reward():
         (FOURTH, "sudoku", sudoku, 4),
         (FOURTH, "sudoku-file", sudoku, 4),
         (FOURTH, "sets", sets, 4),
+        (FIFTH, "tiny", spg.main, 4),
+        (FIFTH, "sudoku", sudoku, 4),
+        (FIFTH, "sudoku-file", sudoku, 4),
         *[(release, "lora", lora, 4) for release in RELEASES],
         *[(release, "own-model", own_model, 4) for release in RELEASES],
         *[(release, "own-model", own_settings, 4) for release in RELEASES],

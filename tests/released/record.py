@@ -1,7 +1,7 @@
 """Record the runs that a release stores, for test_released.py to open with later code.
 
-    git worktree add ../release 936537a
-    cd ../release && PYTHONPATH=.:tests python ../main/tests/released/record.py 936537a
+    git worktree add ../release 80a97f6
+    cd ../release && PYTHONPATH=.:tests python ../main/tests/released/record.py 80a97f6
 
 It imports the release's code, and writes runs.tar.xz to a folder of that name beside this file.
 The runs below suit the latest release. Git has this file as it was for each earlier one.
@@ -26,7 +26,7 @@ from helpers import LETTERS, SMALL, letters
 import spg
 from experiments import baselines
 from spg_support.grids import all_grids
-from tasks import TASKS, loader
+from tasks import TASKS
 
 
 def own_model():
@@ -34,10 +34,6 @@ def own_model():
     torch.manual_seed(0)
     spg.add_lora(model, 4, 8)
     spg.train(LETTERS, model, tokenizer)
-
-
-def own_reward():
-    spg.train(replace(TASKS["countdown"], reward=letters, defaults=SMALL))
 
 
 def d1():
@@ -51,23 +47,28 @@ def sudoku():
         spg.main()
 
 
-def sets():
-    """Python prints a set of small numbers in one order, which is not the sorted one."""
-    problems = [{"question": str(i), "set": {8, 1}} for i in range(20)]
-    spg.train(replace(LETTERS, load=loader(lambda: problems[4:], lambda: problems[:4], dict)))
+def tiny():
+    """The command, but the positions that a Sudoku never reaches start at 0, and so compress."""
+    tiny_model = spg.tiny_model
+
+    def with_zeros():
+        model = tiny_model()
+        model.wpe.weight.data[:-64] = 0
+        return model
+
+    with patch.object(spg, "tiny_model", with_zeros):
+        spg.main()
 
 
 SUDOKU = "--task sudoku --model llada --prompts 1 --updates 1 --denoise-steps 2 --eval-limit 2"
 BRIEFLY = "--task sudoku --tiny --warm-steps 300 --rounds 6 --eval-every 2 --save-every 2"
 RUNS = {  # how each is started, and its flags
-    "tiny": (spg.main, BRIEFLY),
+    "tiny": (tiny, BRIEFLY),
     "lora": (lambda: spg.train(LETTERS), "--model llada --seed 3 --cache"),
     "own-model": (own_model, ""),
-    "own-reward": (own_reward, "--model llada --eval-limit 8"),
     "d1": (d1, "--model llada --method d1"),
     "sudoku": (sudoku, SUDOKU),
     "sudoku-file": (sudoku, f"{SUDOKU} --eval-data sudoku.csv"),
-    "sets": (sets, "--model llada"),
 }
 
 
@@ -104,6 +105,6 @@ if __name__ == "__main__":
 
     for name in RUNS:
         record_run(name)
-    with tarfile.open(target / "runs.tar.xz", "w:xz") as archive:
+    with tarfile.open(target / "runs.tar.xz", "w:xz", preset=9) as archive:
         for name in sorted(os.listdir()):
             archive.add(name)
