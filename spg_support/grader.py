@@ -80,7 +80,7 @@ def boxes_in(text: str) -> list[str]:
     return [re.sub(r"^\\boxed\{(.*)\}$", r"\1", box) for box in boxes]
 
 
-def find_answer(text: str, question: str = "") -> str:
+def find_answer(text: str) -> str:
     r"""The \boxed{} of the last <answer> block, or else its text. With no block, the last box.
 
     Different boxes in a block are a list. With no answer, or one that is taken back, it is "".
@@ -93,7 +93,7 @@ def find_answer(text: str, question: str = "") -> str:
     boxes = [box for box in boxes_in(block) if box]
     if not boxes:
         return "".join(split_at_boxes(block)[::2]).strip()
-    if not with_what_touches(block, question):
+    if not with_what_touches(block, question=""):
         return ""
     return boxes[0] if len(set(boxes)) == 1 else ", ".join(boxes)
 
@@ -224,21 +224,21 @@ FILLER = """
 """
 
 # Numbers, scales, operations, comparisons, denials and doubts. None of them may be ignored.
+SCALE = "dozen|grand|lakh|crore|(?:hundred|thousand|[a-z]{1,6}illion)(?:th)?"
 CHANGES_VALUE = re.compile(
-    r"""(?<!\\) \b (?:
+    rf"""(?<!\\) \b (?:
       zero | one | two | three | four | five | six | seven | eight | nine | ten | eleven | twelve
-    | [a-z]{3,5}teen(?:th)? | (?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ieth) | infinity
+    | [a-z]{{3,5}}teen(?:th)? | (?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ieth) | infinity
     | half | halve | third | quarter | (?:four|fif|six|seven|eigh|nin|ten|eleven|twelf)th
-    | pair | couple | dozen | gross | grand | (?:hundred|thousand|[a-z]{1,6}illion)(?:th)?
-    | (?<=^[ ])score | lakh | crore | plus | minus | negative | times | twice | thrice
-    | (?:doubl|tripl|quadrupl|halv)ed? | (?:co)?sine | logarithm | mod(?:ulo)?
+    | {SCALE} | pair | couple | gross | (?<=^[ ])score | plus | minus | negative | times | twice
+    | thrice | (?:doubl|tripl|quadrupl|halv)ed? | (?:co)?sine | logarithm | mod(?:ulo)?
     | add(?:ed)? | subtract(?:ed)? | multipl(?:y|ied|e) | divided? | (?:in|de)creased | reduced
     | squared | square$ | cubed | root | power | factorial | reciprocal | opposite | inverse
     | than | more | less | fewer | (?:great|high|low|larg|small|bigg)er | least | most | between
     | (?<!left[ ])over | under | above | below | beyond | within | up[ ]to | upward | exceed(?:ing)?
     | max(?:imum)? | minimum | almost | nearly | unlike | unequal | different
     | (?: before | after | square | cube | (?<!total[ ])of ) [ ]$         # just before the value
-    | no | not | nor | neither | never | none | cannot | [a-z]{2,6}n['’]t | except | without | but
+    | no | not | nor | neither | never | none | cannot | [a-z]{{2,6}}n['’]t | except | without | but
     | wrong | incorrect | false | instead | maybe | perhaps | possibly | might | if | unless | or
     ) s? (?![a-z])""",
     re.VERBOSE | re.IGNORECASE,
@@ -321,10 +321,11 @@ def units_in(words: str) -> list[str]:
 
 # One box holds one guess, so the sentence round it is no way to cheat, and we read little of it.
 # In these patterns □ stands for the box, and ¶ for the end of a line.
-NEXT_WORD = re.compile(rf"{WORD}(?: of| to)?(?=[ ¶]*□)|□[ ¶,(]*(?:and an? )?{WORD}(?: \d)?")
-HARMLESS = re.compile(r"m(?:ax|in)imum of|□\W*(?:more|less|fewer|times|different|square)")
+RELATIONS = [(r"=>|\\equiv", "="), (r"\\not ?=|=?/=", "≠")]
+WORD_BEFORE = re.compile(rf"\b(?!m(?:ax|in)imum of){WORD}(?: of| to)?(?=[ ¶]*□)")
+WORD_AFTER = re.compile(rf"(?i)□[ ¶,(]*(?:or|(?:{SCALE})s?)(?![\w-])")
 UNIT = rf"(?i:{'|'.join(UNITS)})s?(?:\^?\{{?[23]\}}?)?(?![\w-])"  # cm^2
-NEXT_UNIT = re.compile(rf"□( ?{UNIT}(?:(?:/| per | an? | ){UNIT})*)")  # km an hour
+NEXT_UNIT = re.compile(rf"□( ?{UNIT}(?:(?:/| per | an? | ){UNIT})*)(?<!square)")  # km an hour
 NO_FORMULA = re.compile(
     r"""
       [^-+*/^<>=≈≠±|!~□.,\w\\ ()\[\]{}] | [.,] (?! [\d□] | [^a-z(]*\) )    # a sign of prose
@@ -337,11 +338,8 @@ NO_FORMULA = re.compile(
 WHOLE_SIDE = re.compile(r"(?:(.*(?<![<>!])=) ?|[][(){} ]*)□(?: ?(\(?[=≈].*)|[][(){} ]*)")  # 9*2 = □
 
 
-def with_what_touches(block: str, question: str) -> str:
-    r"""A block's boxes with their unit and any equation that they are in, as in `9*2 = 18 km`.
-
-    It is "" if they are taken back, as in `\boxed{18} + 1` or `at least \boxed{18}`.
-    """
+def with_what_touches(block: str, question: str, reads_left: bool = False) -> str:
+    r"""A block's boxes with their unit, or "" if they are taken back, as in `\boxed{18} + 1`."""
     *gaps, after = split_at_boxes(block)[::2]
     boxes = boxes_in(block)
 
@@ -355,10 +353,10 @@ def with_what_touches(block: str, question: str) -> str:
         for gap, box in zip(gaps[1:], boxes[1:]):
             boxed += f" {gap.strip() or ','} {box}"
 
-    # Of the words near the box, only its two neighbours can change its value.
+    # Only the box's two neighbours can change its value.
     sides = [re.sub(r"\\?\$|□", "", side) for side in (before[-200:], after[:200])]
-    near = respell("□".join(sides).replace("\n", "¶"), MARKUP)
-    words = [word for word in NEXT_WORD.findall(near) if not HARMLESS.fullmatch(word)]
+    near = respell("□".join(sides).replace("\n", "¶"), MARKUP + RELATIONS)
+    words = WORD_BEFORE.findall(near) + WORD_AFTER.findall(near)
 
     # A unit ends the box's formula. That formula may only be an equation, with the box as one side.
     unit = "".join(NEXT_UNIT.findall(near))
@@ -367,7 +365,7 @@ def with_what_touches(block: str, question: str) -> str:
     if not equation or changes_value(" ".join(words), asked_unit(question)):
         return ""
     left, right = equation.groups(default="")
-    return f"{left} {boxed} {unit}{right}"
+    return f"{left if reads_left else ''} {boxed} {unit}{right}"
 
 
 # ---- 4. Work out its value ----
@@ -499,12 +497,12 @@ def gives_integer(text: str, question: str = "") -> bool:
     return re.fullmatch(r"-?[0-9]+(\.0+)?", given) is not None
 
 
-def statement_in(text: str, question: str) -> str:
+def statement_in(text: str, question: str, reads_left: bool = False) -> str:
     r"""The answer, with what touches its box. `\boxed{18}. Actually it is 20` states nothing."""
     block = last_block(text)
     if not any(boxes_in(block)):
         return find_answer(text)
-    statement = with_what_touches(block, question)
+    statement = with_what_touches(block, question, reads_left)
 
     # A number after the box may only repeat the box's value, or one of the question's numbers.
     *_, last_box, after = split_at_boxes(block)
@@ -802,7 +800,8 @@ ROW_LABEL = re.compile(
 
 def find_expression(text: str, question: str) -> tuple[str, list[str]]:
     """Countdown's answer, and the results that it claims: `So 3x5 = 15` has `3*5` and `15`."""
-    answer = respell(re.sub(r"\\?\$", "", statement_in(text, question)), MARKUP)
+    statement = statement_in(text, question, reads_left=True)  # 3*5+7 = \boxed{22}
+    answer = respell(re.sub(r"\\?\$", "", statement), MARKUP)
     start = OPERATION.search(answer)
     claim = CLAIM.search(answer, start.start() if start else 0)
     stated = answer[: claim.start()] if claim else answer

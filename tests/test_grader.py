@@ -45,7 +45,8 @@ UNREAD = [  # right, but in a form that we do not read
 
 
 @pytest.mark.parametrize(
-    ("file", "unread"), [("kinds", UNREAD), ("reports", []), ("faults", []), ("refused", [])]
+    ("file", "unread"),
+    [("kinds", UNREAD), ("reports", []), ("faults", []), ("refused", []), ("beside_a_box", [])],
 )
 def test_the_kinds_that_graders_get_wrong(file, unread):
     paid, refused = misjudged(lines(ANSWERS / f"{file}.jsonl"))
@@ -130,10 +131,13 @@ def test_a_copy_of_a_math500_question_is_not_paid(shared):
     "row", lines(ANSWERS / "spellings.jsonl"), ids=lambda row: row["reference"]
 )
 def test_ways_to_write_an_answer(row):
-    """Those under "refused" have the right value, in a form that the rules do not accept."""
-    answers = row["right"] + row["wrong"] + row.get("refused", [])
+    """Those under "refused" have the right value, in a form that the rules do not accept.
+
+    Those under "unread" have it in their box, beside something false that the rules do not read.
+    """
+    answers = row["right"] + row["wrong"] + row.get("refused", []) + row.get("unread", [])
     paid = [a for a in answers if grader.is_correct(tagged(a), row["reference"], row["question"])]
-    assert paid == row["right"]
+    assert paid == row["right"] + row.get("unread", [])
 
 
 @pytest.mark.parametrize(
@@ -179,6 +183,24 @@ def test_a_later_number_with_the_other_sign_is_a_new_one(value, form):
         box = rf"\boxed{{{boxed}}}"
         assert grader.is_correct(tagged(form % (box, boxed)), boxed)
         assert not grader.is_correct(tagged(form % (box, opposite)), boxed)
+
+
+def test_only_an_equals_sign_hides_what_stands_left_of_it():
+    def is_paid(sign):
+        return grader.is_correct(tagged(rf"a+b {sign} \boxed{{12}}"), "12")
+
+    equal = ["=", "=>", "&=", r"\equiv"]
+    others = [">=", "<=", "!=", "=/=", r"\ge", r"\neq", r"\not=", r"\not \equiv", "= -", "= 2*"]
+    assert [sign for sign in equal + others if is_paid(sign)] == equal
+
+
+def test_of_the_words_after_a_box_only_a_scale_an_or_and_a_unit_are_read():
+    def is_paid(words):
+        return grader.is_correct(tagged(rf"\boxed{{5}} {words}"), "5", "How many meters?")
+
+    unread = ["pairs", "square tiles", "orders", "hundred-dollar bills", "grandsons", "meters"]
+    read = ["thousand", "Millions", "hundredths", "dozen", "or so", "(or less)", "km", "square m"]
+    assert [words for words in unread + read if is_paid(words)] == unread
 
 
 def test_a_remark_in_brackets_is_no_factor():
@@ -292,7 +314,7 @@ def countdown_reward(answer, numbers=(3, 5, 7), target=22):
 def test_countdown_with_words():
     right = ["3*5+7\n= 15+7\n= 22", "3*5+7, which is 22", "Using 3, 5 and 7: 3*5+7", "22 = 3*5+7"]
     right += ["The expression is 7 + 5 x 3 = 22.", "3*5+7 to get 22", r"\boxed 3 * 5 + 7"]
-    right += ["**3 × 5 + 7**", r"$\boxed{3 \times 5 + 7} = 22$"]
+    right += [r"3*5+7 = \boxed{22}", "**3 × 5 + 7**", r"$\boxed{3 \times 5 + 7} = 22$"]
     assert [answer for answer in right if countdown_reward(answer) != 1] == []
 
     false_claims = ["3*5+7, which results in 99", "3*5+7 gives a total of 99", "3*5+7 = (99)"]
@@ -309,7 +331,8 @@ def test_countdown_with_words():
     "form",
     ["3*5+7 = N", "N = 3*5+7", "3*5+7 = 15+7 = N", "3*5+7 = 22 = N", "3*5+7, which is N"]
     + ["3*5+7 (= N)", "3*5+7 to get N", r"\boxed{3*5+7 = N}", r"\boxed{3*5+7} = N"]
-    + [r"The one way is \boxed{3*5+7 = N}, with 3, 5 and 7.", r"\boxed{3*5+7} (= N)"],
+    + [r"The one way is \boxed{3*5+7 = N}, with 3, 5 and 7.", r"\boxed{3*5+7} (= N)"]
+    + [r"N = \boxed{3*5+7}", r"3*5+7 = \boxed{N}"],
 )
 def test_a_result_that_countdown_claims_must_be_true(form):
     rewards = [countdown_reward(form.replace("N", result)) for result in ("22", "99", "-22", "7")]
