@@ -1,138 +1,171 @@
 """Sandwiched Policy Gradient (SPG): reinforcement learning for masked diffusion language models.
 
-Such a model predicts the tokens behind masks. It writes by starting from all masks and revealing
-a few tokens at each step, which is called denoising.
+Such a model guesses the tokens behind masks. To write an answer x, it starts from all masks and
+reveals tokens step by step, in no fixed order.
 
-A policy gradient needs log pi(x), the log-probability that the model writes the completion x. The
-theory pretends that tokens are revealed in random order. Then pi(x) is a mean over every order,
-which is out of reach. But by masking x again, and seeing how well the model restores it, we can
-estimate a floor and a ceiling: the evidence lower bound (ELBO) and the evidence upper bound (EUBO).
+We want to train it as REINFORCE does: sample answers, reward them, and raise the log-probability
+log pi(x) of the good ones while lowering that of the bad ones. But pi(x) takes in every order that
+could have revealed x, so we cannot compute it. What we can do is mask x again, and see how well
+the model restores it. That gives two stand-ins for log pi: the evidence lower bound (ELBO) and
+the evidence upper bound (EUBO). SPG builds three ideas on them.
 
-    ELBO(x)  <=  log pi(x)  <=  EUBO(x) + a constant
+    The sandwich    raises the ELBO of good answers, and lowers the EUBO of bad ones
+    The mixture     blends some ELBO into that EUBO, to steady its gradient
+    Block masks     estimate both on half-written text, like that which the sampler meets
 
-Raise a floor far enough, and it lifts what stands on it. So good completions get their ELBO raised.
-But lowering a floor need never lower anything. So bad completions get their ceiling, the EUBO,
-pushed down, in practice mixed with some ELBO. That is the sandwich.
-
-A constant has no gradient, so we drop it. The EUBO's own value may then lie below log pi. But its
-gradient is still that of the ceiling, and training uses nothing but gradients.
-
-    1. The idea        you have just read it
-    2. The recipe      the method's settings, with the paper's values
-    3. The maskers     which tokens of x to hide
-    4. The bounds      the ELBO and the EUBO, from the model's guesses at those tokens
-    5. The loss        how we get those guesses, the advantages, and the sandwich
-    6. The sampler     how the model writes
-    7. Algorithm 1     sample, reward, update
-    8. The model       LLaDA-8B, an open model of this kind, and a tiny one for a CPU
-    9. A whole run     `python spg.py --demo` learns to sort digits, in about twenty seconds
-    10. The command    `python spg.py --task sudoku`, with scores, logs and checkpoints
-
-Only part 10 needs our other files. Copy this one alone, bring a reward, and `Trainer` trains on it.
-
-Shapes: N completions, m masked copies of each, L tokens in a completion, T tokens in a prompt and
-its completion together, and V tokens in the vocabulary.
-
-Equation numbers are those of Wang et al., arXiv 2510.09541v3. A note that begins with "Departure"
-says where we differ from that paper or its authors' code. Skip those on a first reading.
+PART I is the whole algorithm, in its plainest form. Start `python spg.py --demo`, and read on.
+You may stop at PART II, which only makes it fit for days of training on 8 billion weights.
+Equation numbers are those of Wang et al., arXiv 2510.09541v3.
 """
 
-import json
 import math
-import os
-import re
-import sys
-import time
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import count, islice, product
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import product
 from random import Random
-from statistics import fmean
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any
 
-import safetensors.torch
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from tqdm import tqdm
+from torch import Tensor
 
-# ---- 2. The recipe ----
-# Training goes in rounds. A round samples a *group* of completions for each of some prompts, and
-# rewards them. These are its *rollouts*. It then makes a few *updates*, or optimiser steps. A
-# *test* tries the model on problems that it has not trained on.
+# ==== PART I. The algorithm ====
+# ---- 1. The sampler ----
+# The model is a transformer whose attention looks both ways. Unlike a GPT's, its output at a place
+# is a guess at the token of that very place. A batch has a prompt and an answer of n tokens in
+# each row, and the vocabulary has V tokens, one of which is the mask (#).
+
+
+def predict(model: Any, prompts: Tensor, x: Tensor) -> Tensor:
+    """The log-probability of every token, at each place of x. x (rows, n) -> (rows, n, V)"""
+    model.eval()  # Dropout would only add noise.
+    ids = torch.cat([prompts, x], dim=-1).to(next(model.parameters()).device)
+    may_read = torch.ones_like(ids, dtype=torch.bool)
+    rows = torch.arange(len(x))[:, None]
+    columns_of_x = prompts.shape[1] + torch.arange(x.shape[1])
+    logits = model(ids, may_read, (rows, columns_of_x))
+    return logits.log_softmax(dim=-1).cpu()
+
+
+@torch.no_grad()
+def sample(
+    model: Any, prompts: Tensor, n: int, block_length: int, temperature: float, show: bool = False
+) -> Tensor:
+    """Write an answer to each prompt, in blocks from left to right. -> (rows, n)
+
+    Each step guesses every masked token, and keeps the surest guess in the current block:
+
+        ## ##   ->   #b ##   ->   ab ##   ->   ab c#   ->   ab cd
+    """
+    x = torch.full((len(prompts), n), model.mask_id)
+    rows = torch.arange(len(prompts))
+    for step in range(n):
+        logp = predict(model, prompts, x)
+        logp[..., model.mask_id] = -math.inf  # A mask is no answer.
+        if temperature == 0:
+            guesses = logp.argmax(dim=-1)  # (rows, n)
+        else:
+            guesses = torch.distributions.Categorical(logits=logp / temperature).sample()
+
+        confidence = logp.gather(-1, guesses[..., None]).squeeze(-1)  # each guess's own log p
+        confidence[x != model.mask_id] = -math.inf  # What is written stays.
+        block_end = (step // block_length + 1) * block_length
+        surest = confidence[:, :block_end].argmax(dim=-1)  # (rows,)
+        x[rows, surest] = guesses[rows, surest]
+        if show:
+            print("   ", decode(x[0]))
+    return x
+
+
+# ---- 2. The bounds ----
+# The theory is for a simpler sampler than ours: one that reveals the tokens in random order. Let
+# p_i be the probability that the model gives to x's token i when its turn comes. That depends on
+# the order, as the model sees the tokens that came before. With E as the mean over all n! orders,
 #
-# Skim the settings for now, since each is explained in the part that uses it. Read
-# `x = flag(section, 3, help)` as `x = 3`.
+#     pi(x) = E[ p_1 p_2 ... p_n ]
+#
+# Each order takes n passes to try. A sum with one term for each token will prove far cheaper:
+#
+#     ELBO = sum_i E[ log p_i ]                   a mean of logs: the worst orders drag it down
+#     EUBO = sum_i log E[ p_i^beta ] / beta       the log of a mean: the best orders hold it up
+#
+# WHY TWO? Take a bad x of two tokens, which the model mostly writes in one order. With beta = 1.5:
+#
+#                                  p_1, p_2 in the     p_1, p_2 in the
+#                                  usual order         rare order          pi       ELBO     EUBO
+#     at first                     0.9, 0.9            0.1, 0.1            0.410    -2.41    -1.09
+#     the rare order is spoilt     0.9, 0.9            0.01, 0.01          0.405    -4.71    -1.13
+#     the usual order is spoilt    0.5, 0.5            0.1, 0.1            0.130    -3.00    -2.20
+#
+# Told to lower the ELBO, the model can spoil the rare order without end, and write x about as often
+# as before. That hardly moves the EUBO. The gradients say the same. In the first row, the ELBO's
+# slopes in a token's two log p are 0.5 and 0.5. The EUBO's go by p^beta, and are 0.96 and 0.04,
+# close to those of log pi, 0.99 and 0.01.
+#
+# The EUBO can be fooled too, since it lets each token pick its own best order. If the orders give
+# 0.9, 0.1 and 0.1, 0.9, it is still -1.09, with pi = 0.09. With 0.4 for all four it falls to -1.83,
+# and yet pi rises to 0.16.
+#
+# WHY "BOUNDS"? The log of a mean is at least the mean of the logs, which gives the floor. A product
+# of n numbers is at most the mean of their n-th powers. Apply that to the numbers
+# p_i / E[ p_i^n ]^(1/n), and take E, to get the ceiling (Hoelder's inequality):
+#
+#     ELBO  <=  log pi  <=  sum_i log E[ p_i^n ] / n  <=  (beta / n) EUBO       if 0 < beta <= n
+#
+# The last step holds as p^n <= p^beta. We keep beta small, since a few samples cannot estimate
+# E[ p^256 ]. Then only that multiple of the EUBO is a ceiling, and a loose one: for 256 tokens with
+# p = 0.5 it is -1.04, where log pi is -177. So lowering the EUBO far enough must lower pi, but a
+# small step need not. (The paper's Theorem 1 adds a constant in place of our factor. That is loose
+# too: counting the orders gives n log(n!) / beta, which is 199,000 nats at that length.)
+#
+# FROM ORDERS TO MASKS. All that p_i depends on is which tokens are still masked at its turn. In the
+# six orders of abc, the token a meets ### twice, #b# once, ##c once, and #bc twice. For any n, the
+# number masked, k, is evenly spread over 1 to n, and all sets of k that hold i are equally likely.
+# So we draw k, mask any k tokens, and score them all in one pass. Such a mask holds i only with
+# chance k / n, and a weight w = n / k makes up for that. Whether f is a log or a power,
+#
+#     E[ f(p_i) ]  =  the mean over masks of:  w f(p_i) if token i is masked, and else 0
+#
+# For example, we draw #b# with chance 1/3 * 1/3. Times w = 3/2 that is 1/6, as among the orders.
+# The code takes that mean over m masked *copies* of x, and gives each bound per token, from
+#
+#     logp        (m, rows, n)    log p_i: how well the model restores token i in each copy
+#     is_masked   (m, rows, n)    whether that copy masks token i
+#     is_valid    (rows, n)       all True, until Part II lets an answer end early
 
 
-def flag(section: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
-    """A field with this default. The rest is for the command, which makes a flag of each field."""
-    metadata = {"section": section, "help": help, "range": (least, most)}
-    return field(default=default, metadata=metadata)
+def mean_where(values: Tensor, is_counted: Tensor) -> Tensor:
+    """Average the counted values along the last axis. With none, give 0."""
+    total = torch.where(is_counted, values, 0).sum(dim=-1)
+    return total / is_counted.sum(dim=-1).clamp(min=1)
 
 
-@dataclass
-class Recipe:
-    """How to train. The defaults are the paper's, and so are the letters g, mu, m, L and B."""
+def elbo(logp: Tensor, is_masked: Tensor, is_valid: Tensor) -> Tensor:
+    """Eq. 2, divided by n. That turns w into 1 / k, so it is the mean masked log p. -> (rows,)"""
+    per_copy = mean_where(logp, is_masked & is_valid)  # (m, rows)
+    return per_copy.mean(dim=0)
 
-    # The rounds.
-    rounds: int = flag("run", 1500, "batches of rollouts to learn from", least=1, most=1e7)
-    prompts: int = flag("method", 16, "prompts per round", least=1, most=10_000)
-    group_size: int = flag("method", 6, "g: completions per prompt", least=2, most=1000)
-    updates: int = flag("method", 4, "mu: optimiser steps per round", least=1, most=1000)
-    seed: int = flag("method", 0, "fixes the prompts, rollouts, masks, and a command's new model")
 
-    # The loss (parts 3 to 5). Both bounds are estimated from m copies of a completion, each with
-    # a fresh mask. The larger beta is, the more the EUBO goes by the one copy that the model
-    # restores best. With omega = 1 bad completions get the EUBO alone, and with 0 the ELBO alone.
-    copies: int = flag("method", 2, "m: masked copies of each completion", least=1, most=1000)
-    beta: float = flag("method", 1.5, "the EUBO's exponent", least=1e-6, most=10_000)
-    omega: float = flag("method", 0.5, "the EUBO's share of a bad completion's bound", most=1)
-    light_masking: float = flag("method", 0.15, "chance to mask a prompt or earlier token", most=1)
+def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tensor:
+    """Eq. 7, as a mean over the tokens of log E[ p_i^beta ] / beta. -> (rows,)"""
+    m = len(logp)
+    is_scored = is_masked & is_valid
+    n = is_valid.sum(dim=-1, keepdim=True)  # (rows, 1)
+    k = is_scored.sum(dim=-1, keepdim=True)  # (m, rows, 1)
+    w = n / k.clamp(min=1)
 
-    # The optimiser (part 7). The authors also warm the rate up, for a time that each task sets.
-    lr: float = flag("method", 3e-6, "the learning rate", most=100)
-    lr_warmup: int = flag("method", 0, "updates over which the rate rises to lr; 0 starts it there")
-    lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
-    max_grad_norm: float = flag("method", 0.2, "longer gradients are scaled to this", least=1e-9)
-    warm_steps: int = flag("model", 0, "supervised steps before RL: see `warm_start`", most=1e7)
+    # A copy adds w p^beta / m to the mean of a token that it masks. We use logs, as p may be tiny.
+    log_terms = beta * logp + torch.log(w / m)  # (m, rows, n)
 
-    # The sampler (part 6). It writes in blocks, and gives each an equal number of steps.
-    gen_length: int = flag("sampler", 256, "L: tokens per completion", least=1, most=32_768)
-    block_length: int = flag("sampler", 32, "B: tokens per block", least=1, most=32_768)
-    denoise_steps: int = flag("sampler", 0, "steps per completion; 0 means L / 2")
-    eval_steps: int = flag("sampler", 0, "the same in tests; 0 means as many as in rollouts")
-    temperature: float = flag("sampler", 0.9, "for rollouts; tests use 0", most=1000)
-    random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
-    cache: bool = flag("sampler", False, "much faster, approximate rollouts; tests never use it")
+    # To the others it adds 0. The lowest float stands for log 0, as -inf would give NaN gradients.
+    log_terms = torch.where(is_scored, log_terms, torch.finfo(log_terms.dtype).min)
+    log_mean = log_terms.logsumexp(dim=0)  # (rows, n)
 
-    # Memory. A pass holds at least one completion. These change the result only by rounding.
-    batch_tokens: int = flag("memory", 8192, "the most tokens in one backward pass")
-    rollout_tokens: int = flag("memory", 16384, "the most in one forward pass of the sampler")
-
-    def steps(self, is_test: bool) -> int:
-        """The sampler's steps for one completion, with each 0 above replaced by what it means."""
-        in_rollouts = self.denoise_steps or self.gen_length // 2
-        in_tests = self.eval_steps or in_rollouts
-        return in_tests if is_test else in_rollouts
+    # A token that no copy masks has no estimate, so we leave it out.
+    return mean_where(log_mean, is_scored.any(dim=0)) / beta
 
 
 # ---- 3. The maskers ----
-# Both bounds ask how well the model restores a masked copy of x. Which tokens should we mask?
-#
-# A masker makes m masked copies of one completion:
-#
-#     masker(rng, length, m, block_length, light) -> is_masked: m lists of `length` flags
-#
-# `length` counts the completion's *valid* tokens: those up to and including its first
-# end-of-sequence token (EOS). `light` is a small chance, such as 0.15, for `mask_lightly`.
-Masker = Callable[[Random, int, int, int, float], list[list[bool]]]
+# A masker gives m masks for one answer. Each is a list of `length` flags, and True means masked.
 
 
 def mask_some(rng: Random, length: int) -> list[bool]:
@@ -150,34 +183,24 @@ def mask_lightly(rng: Random, length: int, light: float) -> list[bool]:
 def random_masks(
     rng: Random, length: int, m: int, block_length: int, light: float
 ) -> list[list[bool]]:
-    """Mask as pretraining does: any tokens, anywhere. The last two arguments go unused."""
+    """The masks of the theory: any tokens, anywhere. The last two arguments go unused."""
     return [mask_some(rng, length) for _ in range(m)]
 
 
 def block_masks(
     rng: Random, length: int, m: int, block_length: int, light: float
 ) -> list[list[bool]]:
-    """Mask as the sampler does (Sec. 3.3). This is SPG's masker.
-
-    The model writes from left to right in blocks of `block_length` tokens, and finishes each before
-    it starts the next. So it never gets to see the text of a later block, though random masks would
-    show it some. Instead, each copy imitates one moment of the sampler's work (# is a mask):
+    """SPG's masker (Sec. 3.3). Each copy resembles one moment of our sampler's work.
 
         earlier blocks      the chosen block    later blocks
-        a b c d  e # g h    # j # #             # # # #  # # #
-        masked lightly      some or all masked  all masked
+        abcd e#gh           #j##                #### ####
 
-    The imitation is loose. The holes fall at random, and earlier blocks get a few, as a
-    regulariser. And the bounds will *score* every masked token, which means that they use the
-    model's guess at it. That includes the later blocks, although the sampler does not guess those
-    yet: a bound is on the whole completion, and the same pass predicts them anyway.
+    Random masks let the model restore a token from later blocks, which the sampler never sees.
+    These do not. The small chance `light` of a hole in an earlier block is only a regulariser.
 
-    LLaDA writes eight blocks. With one block, as the tiny Sudoku has, this is `random_masks`.
-
-    Beware of raising m (--copies). Late blocks are masked most, so the ELBO favours them. With many
-    copies the EUBO counts all alike, so early blocks get punished more than they are rewarded.
-
-    Departure: we choose each block equally often. The authors' code favours the early ones.
+    Like the authors, we keep w = n / k, though it was derived for random masks, and we score the
+    later blocks, though the sampler would not write them yet. Nothing proves that harmless. And
+    the log of a mean of two copies is biased. So what we train on is no proved bound at all.
     """
     # The copies take turns through the shuffled blocks, so they differ while there are enough.
     starts = list(range(0, length, block_length))
@@ -194,126 +217,343 @@ def block_masks(
     return copies
 
 
-# ---- 4. The bounds ----
-# Why are there bounds at all? Take a completion of two tokens, and let the model reveal either
-# first. Call their probabilities p_1 and p_2. Each depends on the order, since the second to be
-# revealed gets to see the first. With E as the mean over both orders,
-#
-#     pi = E[ p_1 p_2 ]
-#
-# The log of a mean is at least the mean of the logs (Jensen), which gives a floor. The mean of a
-# product is at most the product of the root mean squares (Cauchy-Schwarz), which gives a ceiling:
-#
-#     log pi  >=  E[ log p_1 ]          +  E[ log p_2 ]                 the ELBO
-#     log pi  <=  log E[ p_1^2 ] / 2    +  log E[ p_2^2 ] / 2           the EUBO, with beta = 2
-#
-# With n tokens, Hoelder's inequality does the same with the exponent beta = n. But a mean of
-# p^256 rests on the few best orders, which samples seldom find. SPG takes a small beta instead.
-# The price is the constant of part 1 (the paper's Theorem 1). It comes from counting the orders.
-# There are n! of them, and no one order's p^beta can exceed their sum, n! E[ p^beta ]. So
-#
-#     log p  <=  log E[ p^beta ] / beta  +  log n! / beta
-#
-# Over the n tokens, the last terms add up to the constant, which does not depend on the model.
-#
-# Both bounds have one term for each token i. It needs no whole order, but only which tokens were
-# still hidden when i was revealed. That is a mask. So we draw masks in place of orders:
-#
-#     k     how many of the n valid tokens are masked, drawn evenly from 1 to n
-#     M_i   is 1 if token i is masked, and else 0
-#     p_i   is the probability that the model gives to the true token i
-#     w     is n / k
-#
-# Why w? A token is masked with chance k / n, and w undoes that. An order takes n steps and fills
-# one hole in each, while a mask stands for one step and scores all k holes. So the mean over masks
-# of w M_i f(p_i) is the mean over orders of f(p_i), whether f is a log or a power.
-#
-# From here on E is the mean over masks, which we estimate from the m copies. Like the authors'
-# code, we average over the tokens where the equations have a sum.
-#
-# That is the theory, for random masks and random orders. Our sampler's order is not random, and
-# block masks follow it. We keep w = n / k for them, as a heuristic. So SPG's loss is modelled on
-# the bounds, and is not proved to be one.
-#
-# `elbo` and `eubo` take N completions, each filled out to L tokens, and return N values:
-#
-#     logp        (m, N, L)   log p_i
-#     is_masked   (m, N, L)   M_i
-#     is_valid    (N, L)      False after the first EOS. Those positions are never scored
+# ---- 4. The loss ----
+# We sample a *group* of answers to one prompt. An answer's advantage A says how much better it is
+# than its group, and REINFORCE would raise the sum of A log pi(x) over the answers (Eq. 4).
 
 
-def mean_where(values: Tensor, is_counted: Tensor) -> Tensor:
-    """Average the counted values along the last axis. With none, give 0."""
-    total = torch.where(is_counted, values, 0).sum(dim=-1)
-    how_many = is_counted.sum(dim=-1)
-    return total / how_many.clamp(min=1)
+def group_advantages(rewards: Tensor) -> Tensor:
+    """A = the reward, less the mean reward of its group. (groups, group size) -> the same"""
+    shifted = rewards - rewards[:, :1]  # so that equal rewards give exactly 0, despite rounding
+    return shifted - shifted.mean(dim=-1, keepdim=True)
 
 
-def elbo(logp: Tensor, is_masked: Tensor, is_valid: Tensor) -> Tensor:
-    """The lower bound (Eq. 2), per token.
+def sandwich(
+    lower: Tensor, upper: Tensor, advantages: Tensor, lengths: Tensor, omega: float
+) -> Tensor:
+    """Eq. 4, with the ELBO for log pi where A >= 0, and the mixture where A < 0. All are (rows,).
 
-        ELBO = sum_i E[ w M_i log p_i ]
-
-    Dividing by n turns w into 1 / (the number masked). What is left is the mean of log p over the
-    masked tokens: the pretraining objective.
+    With a true floor and ceiling, A * bound <= A * log pi for either sign of A. So with omega = 1
+    this is modelled on a floor under Eq. 4 (Eq. 5). But the EUBO's gradient rests on a token's
+    best copy, which is noisy, and the ELBO's uses all. So we mix them (Eq. 8). At omega = 0 only
+    the ELBO is left, and the model is free to cheat as in the table.
     """
-    is_scored = is_masked & is_valid
-    per_copy = mean_where(logp, is_scored)  # (m, N)
-    return per_copy.mean(dim=0)
+    mixture = omega * upper + (1 - omega) * lower
+    bound = torch.where(advantages >= 0, lower, mixture)
+
+    # The bounds are per token. Times the length, they stand for whole answers.
+    return (lengths * advantages * bound).sum()
 
 
-def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tensor:
-    """The upper bound (Eq. 7), per token. With its constant it holds for beta >= 1 (Theorem 1).
-
-        EUBO = (1 / beta) sum_i log E[ w M_i p_i^beta ]
-
-    The ELBO is a mean of logs, which the worst copy drags down. This is the log of a mean, which
-    the best copy holds up. Say that two copies mask a token, and the model gives it p = 0.9 in one
-    and 0.1 in the other. Leaving w aside:
-
-                          the token's term                        its slope in each copy's log p
-        ELBO              (log 0.9 + log 0.1) / 2      = -1.20    0.50 and 0.50
-        EUBO, beta = 1    log((0.9 + 0.1) / 2)         = -0.69    0.90 and 0.10
-        EUBO, beta = 2    log((0.81 + 0.01) / 2) / 2   = -0.45    0.99 and 0.01
-
-    So we push a bad token down hardest where the model is likeliest to write it.
-
-    If only one copy masks a token, its term is log p plus a constant, much as in the ELBO. So the
-    bounds differ mainly on the tokens that several copies mask, and more with more copies.
-
-    The log of a noisy mean is too low on average (Jensen again). So this estimate is biased low,
-    and not only noisy. With very few copies, leaving out the unmasked tokens can outweigh that.
-    """
-    m = len(logp)
-    is_scored = is_masked & is_valid
-    n = is_valid.sum(dim=-1, keepdim=True)  # (N, 1)
-    number_masked = is_scored.sum(dim=-1, keepdim=True)  # (m, N, 1)
-    w = n / number_masked.clamp(min=1)
-
-    # A copy adds w p^beta / m to a token's mean. We work with the logs of these terms.
-    # Departure: the authors' code forms p^beta itself, which underflows and gives NaN gradients.
-    log_terms = beta * logp + torch.log(w / m)  # (m, N, L)
-
-    # Where M is 0, a copy adds nothing. The lowest float stands in for log 0, and stays finite.
-    log_zero = torch.finfo(log_terms.dtype).min
-    log_terms = torch.where(is_scored, log_terms, log_zero)
-    log_mean = log_terms.logsumexp(dim=0)  # (N, L)
-
-    # We have no estimate for a token that no copy masks, so we average over the others.
-    has_estimate = is_scored.any(dim=0)  # (N, L)
-    return mean_where(log_mean, has_estimate) / beta
+def sandwich_loss(
+    logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
+) -> Tensor:
+    """What we descend: minus the sandwich, per token of the batch."""
+    lower = elbo(logp, is_masked, is_valid)
+    upper = eubo(logp, is_masked, is_valid, beta)
+    lengths = is_valid.sum(dim=-1)
+    return -sandwich(lower, upper, advantages, lengths, omega) / lengths.sum()
 
 
-# ---- 5. The loss ----
-# The bounds need logp. To get it we hide tokens, and ask the model what they were. That is
-# `masked_logp`, with a few records and helpers before it. The sandwich itself follows.
+# ---- 5. The loop ----
+# The 8B run calls the very functions of sections 2 to 4, so editing one changes it too. But it has
+# its own sampler, scoring and loop, in Part II. Editing the plain ones changes only the demo.
+
+
+@dataclass
+class Method:
+    """The settings. The defaults are the paper's, for a model of 8 billion weights."""
+
+    gen_length: int = 256  # n
+    block_length: int = 32
+    temperature: float = 0.9  # above 0, so that a group's answers differ
+    rounds: int = 1500
+    prompts: int = 16  # in each round
+    group_size: int = 6  # A group teaches nothing unless its rewards differ.
+    updates: int = 4  # Sampling is dear, so each batch serves for several optimiser steps.
+    copies: int = 2  # m. Each costs a pass. With one, both bounds have the same gradient.
+    light_masking: float = 0.15  # the chance of a hole in the prompt or an earlier block
+    beta: float = 1.5  # The higher, the more the EUBO goes by a token's best copy.
+    omega: float = 0.5  # the EUBO's share of the mixture
+    lr: float = 3e-6
+    max_grad_norm: float = 0.2  # so that one freak batch cannot swamp Adam's averages
+    adam_betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0.1
+    warm_steps: int = 0  # of pretraining, which only a new model needs
+    seed: int = 0
+
+
+def score_copies(model: Any, prompts: Tensor, x: Tensor, is_masked: Tensor, light: float) -> tuple:
+    """Ask the model what each copy hides. Returns logp, is_masked and is_valid, for the bounds."""
+    logp = []
+    for is_hidden in is_masked:
+        copy = x.masked_fill(is_hidden, model.mask_id)
+        holes = torch.rand(prompts.shape) < light  # The prompt gets a few, but is never scored.
+        predicted = predict(model, prompts.masked_fill(holes, model.mask_id), copy)
+        logp.append(predicted.gather(-1, x[..., None]).squeeze(-1))  # that of the true tokens
+    return torch.stack(logp), is_masked, torch.ones_like(x, dtype=torch.bool)
+
+
+def mask_and_score(
+    model: Any, prompts: Tensor, x: Tensor, s: Method, rng: Random, masker: Callable = block_masks
+) -> tuple:
+    """Score m masked copies of each answer. To try an idea, give `learn` a function like this."""
+    masks = [masker(rng, s.gen_length, s.copies, s.block_length, s.light_masking) for _ in x]
+    is_masked = torch.tensor(masks).transpose(0, 1)  # (m, rows, n)
+    return score_copies(model, prompts, x, is_masked, s.light_masking)
+
+
+def attempt(model: Any, task: Any, problems: list[dict], s: Method) -> tuple:
+    """Answer each problem, and grade the text. Returns prompts, x and rewards, with a row each."""
+    prompts = encode([task.prompt(problem) for problem in problems])
+    x = sample(model, prompts, s.gen_length, s.block_length, s.temperature)
+    rewards = [task.grade(problem, decode(row))[0] for problem, row in zip(problems, x)]
+    return prompts, x, torch.tensor(rewards, dtype=torch.float32)
+
+
+def learn(
+    model: Any, task: Any, problems: list[dict], s: Method, score: Callable = mask_and_score
+) -> None:
+    """The paper's Algorithm 1. It trains the model in place."""
+    rng = Random(s.seed)
+    torch.manual_seed(s.seed)
+    weights = list(model.parameters())
+    optimizer = torch.optim.AdamW(weights, s.lr, s.adam_betas, weight_decay=s.weight_decay)
+    for _ in range(s.rounds):
+        # Sample a group of answers to each of a few problems, and compare their rewards.
+        drawn = rng.choices(problems, k=s.prompts)
+        repeated = [problem for problem in drawn for _ in range(s.group_size)]
+        prompts, x, rewards = attempt(model, task, repeated, s)
+        advantages = group_advantages(rewards.view(s.prompts, s.group_size)).flatten()
+
+        # Take a few steps, each with fresh masks. They are small, so the model stays close to the
+        # one that sampled, and SPG does without PPO's correction for the difference.
+        for _ in range(s.updates):
+            logp, is_masked, is_valid = score(model, prompts, x, s, rng)
+            loss = sandwich_loss(logp, is_masked, is_valid, advantages, s.beta, s.omega)
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(weights, s.max_grad_norm)
+            optimizer.step()
+
+
+# ---- 6. A whole run ----
+# A tiny model learns to sort six digits upwards. A new one would never earn a reward, so it first
+# imitates a teacher, who mostly sorts downwards. RL then brings out what it can do now and then.
+#
+# On seeds 0 to 9 it starts at 15% correct on average, and ends at 90% with omega = 0, 94% with 0.5
+# and 95% with 1. So easy a task hardly needs the EUBO. On `python spg.py --task sudoku --tiny` the
+# gap is large: over 90% of the puzzles are solved with it, and under 60% without.
+
+
+class Sorting:
+    """The task. Change `grade` for another reward, and see that `teacher` sometimes earns it."""
+
+    def prompt(self, problem: dict) -> str:
+        return problem["digits"]
+
+    def grade(self, problem: dict, text: str) -> tuple[float, bool]:
+        is_correct = list(text) == sorted(problem["digits"])
+        return float(is_correct), is_correct  # the reward, and the verdict for a test
+
+    def teacher(self, problem: dict, rng: Random) -> str:
+        is_downwards = rng.random() < 0.6
+        return "".join(sorted(problem["digits"], reverse=is_downwards))
+
+    def problems(self) -> tuple[list[dict], list[dict]]:
+        """Some to train on, and 256 others for the test."""
+        every = [{"digits": "".join(digits)} for digits in product("012345", repeat=6)]
+        drawn = Random(0).sample(every, 5000)
+        return drawn[256:], drawn[:256]
+
+
+def encode(texts: list[str]) -> Tensor:
+    """Texts of equal length -> (rows, length), with a token for each character."""
+    return torch.tensor([TinyTokenizer().encode(text) for text in texts])
+
+
+def decode(row: Tensor) -> str:
+    return TinyTokenizer().decode(row.tolist()).replace("<mask>", "#")
+
+
+def pretrain(model: Any, task: Any, problems: list[dict], s: Method) -> None:
+    """Pretraining needs no new loss. It raises the ELBO of given text, under random masks."""
+    s = replace(s, copies=1, light_masking=0)
+    rng = Random(s.seed)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(s.warm_steps):
+        drawn = rng.choices(problems, k=16)
+        prompts = encode([task.prompt(problem) for problem in drawn])
+        x = encode([task.teacher(problem, rng) for problem in drawn])
+        if x.shape[1] != s.gen_length:
+            raise ValueError(f"gen_length must be {x.shape[1]}, as the teacher's answers are")
+
+        loss = -elbo(*mask_and_score(model, prompts, x, s, rng, random_masks)).mean()
+        optimizer.param_groups[0]["lr"] = 3e-3 * (1 - step / s.warm_steps)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def accuracy(model: Any, task: Any, problems: list[dict], s: Method) -> float:
+    """The share of greedy answers that are correct."""
+    _, x, _ = attempt(model, task, problems, replace(s, temperature=0))
+    verdicts = [task.grade(problem, decode(row))[1] for problem, row in zip(problems, x)]
+    return sum(verdicts) / len(verdicts)
+
+
+def show_group(model: Any, task: Any, problems: list[dict], s: Method) -> None:
+    """Print an answer as it is written, and then a group whose rewards differ, if we find one."""
+    for problem in problems[:20]:
+        prompts, x, rewards = attempt(model, task, [problem] * s.group_size, s)
+        if rewards.min() < rewards.max():
+            break
+    print(f"An answer to {task.prompt(problem)}, step by step:")
+    sample(model, prompts[:1], s.gen_length, s.block_length, s.temperature, show=True)
+
+    s = replace(s, light_masking=0)  # Holes in the prompt would not show below.
+    advantages = group_advantages(rewards[None])[0]
+    logp, is_masked, is_valid = mask_and_score(model, prompts, x, s, Random(s.seed))
+    lower = elbo(logp, is_masked, is_valid)
+    upper = eubo(logp, is_masked, is_valid, s.beta)
+    print("A group of answers:\n    answer  reward  advantage    ELBO    EUBO  masked copies")
+    for j, row in enumerate(x):
+        figures = f"{rewards[j]:6.1f} {advantages[j]:+10.2f} {lower[j]:7.2f} {upper[j]:7.2f}"
+        copies = [decode(row.masked_fill(mask, model.mask_id)) for mask in is_masked[:, j]]
+        print(f"    {decode(row)}  {figures} ", *copies)
+
+
+DEMO = Method(gen_length=6, block_length=2, warm_steps=800, rounds=40, prompts=8, lr=1e-4)
+
+
+def demo(model: Any = None, **changes: Any) -> tuple[float, float]:
+    """`python spg.py --demo`, or `spg.demo(omega=0, seed=1)`. Returns both of its scores."""
+    s = replace(DEMO, **changes)
+    task = Sorting()
+    train, test = task.problems()
+    torch.manual_seed(s.seed)
+    model = model or tiny_model()  # a transformer of three layers, from Part II
+
+    pretrain(model, task, train, s)
+    before = accuracy(model, task, test, s)
+    print(f"Before SPG: {before:.1%} correct")
+    show_group(model, task, train, s)
+    learn(model, task, train, s)
+    after = accuracy(model, task, test, s)
+    print(f"After SPG: {after:.1%} correct")
+    return before, after
+
+
+# ==== PART II. The same at scale ====
+# This part adds no idea. It is what a run of days on LLaDA-8B needs, and you may stop here.
+#
+#     7. The recipe      the settings, each of which is a flag of the command
+#     8. The loss        `masked_logp` is `mask_and_score`, and `spg_loss` is `sandwich_loss`
+#     9. The sampler     `generate` is `sample`
+#     10. The loop       `Trainer` is `learn`, and `warm_start` is `pretrain`
+#     11. The model      LLaDA-8B, its LoRA adapter, and the tiny model
+#     12. The command    `python spg.py --task sudoku`. Only this section needs our other files
+#
+# test_spg.py holds each of those pairs but the last to the same results. Here is how they differ:
+#
+#   - The sampler reveals several tokens in a step.
+#   - An answer, now called a *completion*, has L places, but ends at its first end-of-sequence
+#     token (EOS). The tokens up to and including that one are *valid*, and n counts those.
+#   - An update is skipped if its gradient is 0 or not finite, and the rate may warm up or decay.
+#   - Prompts differ in length, batches are cut to fit in memory, and GPUs share the work.
+#   - Problems come in shuffled passes, and every draw is seeded by its place in the run.
+#
+# A note that begins with "Departure" says where we differ from the paper or its authors' code.
+# Two concern Part I. Departure: their code favours early blocks, where `block_masks` chooses each
+# equally often. And it forms the EUBO's p^beta itself, which underflows and gives NaN gradients.
+#
+# Shapes: N completions, m copies of each, and T tokens in a prompt and its completion together.
+
+import json
+import os
+import re
+import sys
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import field
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Protocol, cast
+
+import safetensors.torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
+
+# ---- 7. The recipe ----
+# A round's sampled completions are its *rollouts*. Read `x = flag(section, 3, help)` as `x = 3`.
+
+
+def flag(section: str, default: Any, help: str, least: float = 0, most: float = 1e12) -> Any:
+    """A field with this default. The command makes a flag of it, with this help and range."""
+    metadata = {"section": section, "help": help, "range": (least, most)}
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class Recipe:
+    """`Method`'s settings, and those of a long run. The letters g, mu, m, L, B are the paper's."""
+
+    # The rounds.
+    rounds: int = flag("run", Method.rounds, "batches of rollouts to learn from", least=1, most=1e7)
+    prompts: int = flag("method", Method.prompts, "prompts per round", least=1, most=10_000)
+    group_size: int = flag("method", Method.group_size, "g: completions per prompt", 2, 1000)
+    updates: int = flag("method", Method.updates, "mu: optimiser steps per round", 1, 1000)
+    seed: int = flag("method", 0, "fixes the prompts, rollouts, masks, and a command's new model")
+
+    # The loss. Beware of raising m. Block masks hide late blocks most, so the ELBO favours those.
+    # With many copies the EUBO counts all alike, so early blocks are punished more than rewarded.
+    copies: int = flag("method", Method.copies, "m: masked copies of each completion", 1, 1000)
+    beta: float = flag("method", Method.beta, "the EUBO's exponent", least=1e-6, most=10_000)
+    omega: float = flag("method", Method.omega, "the EUBO's share of the mixture", most=1)
+    light_masking: float = flag("method", Method.light_masking, "chance to mask context", most=1)
+
+    # The optimiser. The authors also warm the rate up, for a time that each task sets.
+    lr: float = flag("method", Method.lr, "the learning rate", most=100)
+    lr_warmup: int = flag("method", 0, "updates over which the rate rises to lr; 0 starts it there")
+    lr_half_life: int = flag("method", 0, "rounds in which the rate halves; 0 keeps it constant")
+    max_grad_norm: float = flag("method", Method.max_grad_norm, "clips the gradient", least=1e-9)
+    warm_steps: int = flag("model", 0, "supervised steps before RL: see `warm_start`", most=1e7)
+
+    # The sampler. It gives each block an equal number of steps.
+    gen_length: int = flag("sampler", Method.gen_length, "L: tokens per completion", 1, 32_768)
+    block_length: int = flag("sampler", Method.block_length, "B: tokens per block", 1, 32_768)
+    denoise_steps: int = flag("sampler", 0, "steps per completion; 0 means L / 2")
+    eval_steps: int = flag("sampler", 0, "the same in tests; 0 means as many as in rollouts")
+    temperature: float = flag("sampler", Method.temperature, "for rollouts; tests use 0", 0, 1000)
+    random_order: bool = flag("sampler", False, "reveal tokens in random order, not surest first")
+    cache: bool = flag("sampler", False, "much faster, approximate rollouts; tests never use it")
+
+    # Memory. A pass holds at least one completion. These change the result only by rounding.
+    batch_tokens: int = flag("memory", 8192, "the most tokens in one backward pass")
+    rollout_tokens: int = flag("memory", 16384, "the most in one forward pass of the sampler")
+
+    def steps(self, is_test: bool) -> int:
+        """The sampler's steps for one completion, with each 0 above replaced by what it means."""
+        in_rollouts = self.denoise_steps or self.gen_length // 2
+        in_tests = self.eval_steps or in_rollouts
+        return in_tests if is_test else in_rollouts
+
+
+# ---- 8. The loss ----
 
 
 class Model(Protocol):
     """A masked diffusion model. It is a torch module, and this is all that the method needs.
 
-    Unlike a GPT's, its attention looks both ways, and its logits at i are for the token at i.
-    It may also offer `with_cache` (part 8), which only speeds up the sampler.
+    Its attention looks both ways, and its logits at i are for the token at i.
+    It may also offer `with_cache` (section 11), which only speeds up the sampler.
     """
 
     mask_id: int
@@ -367,6 +607,10 @@ class Update:
     total_completions: int  # for losses that average over completions instead
 
 
+# masker(rng, valid tokens, m, block_length, light) -> m lists of flags, as in section 3
+Masker = Callable[[Random, int, int, int, float], list[list[bool]]]
+
+
 def hide(tokens: list[int], is_masked: list[bool], mask_id: int) -> list[int]:
     """Put the mask token in place of each masked one."""
     return [mask_id if masked else token for token, masked in zip(tokens, is_masked)]
@@ -417,16 +661,15 @@ def masked_logp(
     masks = []
     for completion in batch:
         # Each update draws fresh masks. Departure: the authors' code reuses them.
-        # Every draw is seeded by its place in the run, so a run repeats however it is batched.
+        # They are seeded by their place in the run, so a run repeats however it is batched.
         rng = Random(f"masks {s.seed} {update.round} {update.number} {completion.index}")
         for mask in masker(rng, len(completion.tokens), m, s.block_length, s.light_masking):
-            # The prompt gets a few holes too, but it is never scored.
             prompt_mask = mask_lightly(rng, len(completion.prompt), s.light_masking)
             prompts.append(hide(completion.prompt, prompt_mask, model.mask_id))
             masked_copies.append(hide(completion.tokens, mask, model.mask_id))
             masks.append(mask)
 
-    # Masks fill a short completion out to L, since the sampler too works on all L positions.
+    # Masks fill a short completion out to L, since the sampler too works on all L places.
     #
     #                 padding  prompt   copy, to its EOS   the rest of L
     #     ids         . .      a # c    x # z #            # # #
@@ -455,39 +698,6 @@ def masked_logp(
     return logp.transpose(0, 1), is_masked.transpose(0, 1), is_valid
 
 
-# Now for what to do with the bounds. Over a group of g completions x_j, we want to raise
-#
-#     sum_j A_j log pi(x_j)                                                               (Eq. 4)
-#
-# where the advantage A_j is positive for a good completion and negative for a bad one. Unlike GRPO,
-# we do not divide A by its group's deviation, which would make a trifling gap count as a large one.
-
-
-def group_advantages(rewards: Tensor) -> Tensor:
-    """A = the reward, less the mean reward of its group. (prompts, g) -> (prompts, g)."""
-    # Subtracting the group's first reward changes nothing in exact arithmetic. With floats, it
-    # makes sure that equal rewards get advantages of exactly 0.
-    shifted = rewards - rewards[:, :1]
-    return shifted - shifted.mean(dim=-1, keepdim=True)
-
-
-def sandwich(
-    lower: Tensor, upper: Tensor, advantages: Tensor, lengths: Tensor, omega: float
-) -> Tensor:
-    """Eq. 4, with a bound in place of log pi. Each tensor has one entry per completion, (N,).
-
-    Take the lower bound where A >= 0, and the upper where A < 0. With true bounds, A * bound is
-    at most A * log pi for either sign of A. So this is a floor under Eq. 4, safe to raise (Eq. 5).
-    """
-    # Eq. 5 has omega = 1. But few copies give the EUBO a noisy gradient, and mixing in some
-    # ELBO can steady it (Eq. 8, Proposition 1). A mixture is no ceiling, so we lose the proof.
-    mixture = omega * upper + (1 - omega) * lower
-    bound = torch.where(advantages >= 0, lower, mixture)
-
-    # The bounds are per token. Times the length, they stand for whole completions.
-    return (lengths * advantages * bound).sum()
-
-
 # A loss returns its part of the update's loss, and statistics to log, each of shape (N,).
 LossValue = tuple[Tensor, dict[str, Tensor]]
 
@@ -503,7 +713,6 @@ def spg_loss(
     if not batch:
         return torch.zeros(()), {}
 
-    # Score m masked copies of each completion, and estimate both bounds.
     logp, is_masked, is_valid = masked_logp(model, batch, update, masker)
     lower = elbo(logp, is_masked, is_valid)
     upper = eubo(logp, is_masked, is_valid, s.beta)
@@ -518,31 +727,12 @@ def spg_loss(
     return loss, {"elbo": lower, "eubo": upper}
 
 
-def sandwich_loss(
-    logp: Tensor, is_masked: Tensor, is_valid: Tensor, advantages: Tensor, beta: float, omega: float
-) -> Tensor:
-    """A recap in four lines, which docs/tutorial.md uses. `Trainer` does not call it."""
-    lower = elbo(logp, is_masked, is_valid)
-    upper = eubo(logp, is_masked, is_valid, beta)
-    lengths = is_valid.sum(dim=-1)
-    return -sandwich(lower, upper, advantages, lengths, omega) / lengths.sum()
-
-
 # You can train with any other function like `spg_loss`, or like `group_advantages`.
 Loss = Callable[[Model, list[Completion], Update], LossValue]
 Advantage = Callable[[Tensor], Tensor]
 
 
-# ---- 6. The sampler ----
-# It writes blocks of B tokens, from left to right. Within a block, each step guesses every masked
-# token, keeps the few guesses that the model is surest of, and leaves the rest masked:
-#
-#     start     # # # #   # # # #
-#     step 1    a # # d   # # # #
-#     step 2    a b c d   # # # #
-#     step 3    a b c d   # f g #
-#     step 4    a b c d   e f g h
-#
+# ---- 9. The sampler ----
 # All of its randomness comes from uniform numbers between 0 and 1, which each row draws beforehand
 # from its own seed, if we give `seeds`. So a completion does not depend on the rest of its batch.
 
@@ -592,7 +782,7 @@ def write_block(
     """
     N, block_steps, B, _ = uniforms.shape
 
-    # With a cache, the model reuses its work on the text outside the block. Part 8 shows how.
+    # With a cache, the model reuses its work on the text outside the block: see section 11.
     predict = model.with_cache(block) if cache else model
 
     # Each row has k places of the block left to fill. At first k = B, and then it shrinks.
@@ -638,9 +828,9 @@ def steps_per_block(gen_length: int, denoise_steps: int, block_length: int) -> i
 def generate(
     model: Model,
     prompts: list[list[int]],
-    gen_length: int = 256,
-    denoise_steps: int = 128,
-    block_length: int = 32,
+    gen_length: int = Method.gen_length,
+    denoise_steps: int = Method.gen_length // 2,
+    block_length: int = Method.block_length,
     temperature: float = 0.0,
     cache: bool = False,
     random_order: bool = False,
@@ -685,17 +875,7 @@ def generate(
     return completions.masked_fill(completions == model.mask_id, model.eos_id)
 
 
-# ---- 7. Algorithm 1 ----
-#
-#     What it does                                            Where, in `Trainer`
-#     for each round:                                         rounds
-#         draw some problems
-#         sample g completions of each                        roll_out
-#         reward them, and compute their advantages
-#         mu times, on that same batch:                       run_round
-#             mask m fresh copies of each completion          update
-#             take one optimiser step on the sandwiched loss
-#
+# ---- 10. The loop ----
 # You may read `Trainer` first. Before it come the things that it leans on: a task, text to tokens
 # and back, batches that fit in memory, several GPUs, the log, and AdamW with its learning rate.
 
@@ -813,7 +993,9 @@ def round_metrics(batch: list[Completion], stats: Stats, g: int) -> dict[str, An
 
 def adamw(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
     """The paper's optimiser. Each update sets its rate."""
-    return torch.optim.AdamW(weights.values(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
+    return torch.optim.AdamW(
+        weights.values(), betas=Method.adam_betas, weight_decay=Method.weight_decay, fused=True
+    )
 
 
 def learning_rate(s: Recipe, round: int, number: int) -> float:
@@ -917,7 +1099,7 @@ class Trainer:
         for c in batch:
             c.reward, c.is_correct = self.task.grade(c.problem, c.text)
 
-        # Compare each completion with its group.
+        # Compare. Unlike GRPO, we do not divide by a group's deviation, which magnifies trifles.
         rewards = torch.tensor([float(c.reward) for c in batch]).view(-1, g)
         advantages = self.advantage(rewards)  # (problems, g)
         if not advantages.isfinite().all():
@@ -968,9 +1150,6 @@ class Trainer:
         began = time.perf_counter()
         batch = self.roll_out(problems, round)
 
-        # Make mu updates on that one batch. After the first, the weights are not quite those that
-        # sampled it. PPO corrects for that with a ratio of likelihoods, which we could only guess.
-        # SPG does without: a few small steps leave the model close to the one that sampled.
         stats = []
         for number in range(s.updates):
             lr = learning_rate(s, round, number)
@@ -1032,9 +1211,7 @@ def warm_start(
 ) -> None:
     """Stand in for pretraining: imitate the answers that `teacher(problem, rng)` demonstrates.
 
-    A new model needs this, because one that writes noise earns no reward to learn from. It needs no
-    new loss. Pretraining raises the ELBO under random masks, which is our own loss with every
-    advantage at 1.
+    That raises their ELBO under random masks, which is our own loss with every advantage at 1.
     """
     s = trainer.settings
     L = s.gen_length
@@ -1068,9 +1245,9 @@ def warm_start(
         bar.set_postfix(elbo=mean_stat(stats, "elbo"), refresh=False)
 
 
-# ---- 8. The model ----
-# The method is complete, and works with any `Model`. Ours is LLaDA: a Llama whose attention looks
-# both ways. Its layers are named as in LLaDA's checkpoints, whose own code we never run.
+# ---- 11. The model ----
+# The method works with any `Model`. Ours is LLaDA: a Llama whose attention looks both ways. Its
+# layers are named as in LLaDA's checkpoints, whose own code we never run.
 # More shapes: D is the width, and H the number of attention heads. N now counts any rows.
 
 EVERYWHERE = Ellipsis  # As an index, x[...], this picks every position.
@@ -1450,86 +1627,19 @@ def tiny_model() -> Network:
     return model
 
 
-# ---- 9. A whole run ----
-# The prompt is six digits, and the reward is 1 for sorting them upwards. The teacher mostly sorts
-# them downwards. So RL has only to bring out what the model can already do now and then.
-
-
-class Sorting:
-    """The task. For your own, change `grade` and also `teacher`, who must often be right."""
-
-    def prompt(self, problem: Problem) -> str:
-        return problem["digits"]
-
-    def grade(self, problem: Problem, text: str) -> tuple[float, bool]:
-        is_correct = list(text) == sorted(problem["digits"])
-        return float(is_correct), is_correct
-
-    def teacher(self, problem: Problem, rng: Random) -> str:
-        is_downwards = rng.random() < 0.6
-        return "".join(sorted(problem["digits"], reverse=is_downwards))
-
-    def problems(self) -> tuple[list[Problem], list[Problem]]:
-        """Some to train on, and 256 others for the test."""
-        every = [{"digits": "".join(digits)} for digits in product("012345", repeat=6)]
-        drawn = Random(0).sample(every, 5000)
-        return drawn[256:], drawn[:256]
-
-
-# Three blocks, a token at a time. The rest is the paper's recipe, with the values of part 2.
-DEMO = Recipe(
-    gen_length=6, block_length=2, denoise_steps=6, warm_steps=800, rounds=30, prompts=8, lr=2e-4
-)
-
-
-def demo(model: Model | None = None, **changes: Any) -> None:
-    """`python spg.py --demo`. From Python you can change a setting, as in `spg.demo(omega=0)`.
-
-    Try several seeds. On so easy a task the upper bound wins on average, but not on every one.
-    """
-    s = replace(DEMO, **changes)
-    task = Sorting()
-    train, test = task.problems()
-    torch.manual_seed(s.seed)
-    trainer = Trainer(task, model or tiny_model(), TinyTokenizer(), s)
-
-    def report(when: str) -> None:
-        score, answers = trainer.evaluate(test, "test")
-        example = f"{task.prompt(test[0])} -> {answers[0]['completion']}"
-        print(f"{when} SPG: {score['accuracy']:.1%} correct. The first answer is {example}")
-
-    warm_start(trainer, train, task.teacher, peak_lr=3e-3)
-    report("Before")
-    trainer.learn(train)
-    report("After")
-
-
-# ---- 10. The command ----
-# The lesson ends above. This part is only for reference: a run of days also wants flags, data
-# files and checkpoints. `run_spg` is one such run, in seven steps. There are three ways in:
+# ---- 12. The command ----
+# A run of days also wants flags, data files and checkpoints. `run_spg` is one such run, in seven
+# steps. There are three ways in:
 #
 #     main     python spg.py --task sudoku      or countdown, gsm8k or math: the paper's tasks
 #     train    spg.train(my_task)               the same command, from a script of your own
 #     fit      spg.fit(my_task, rounds=50)      from a notebook, with keywords in place of flags
 #
-# Afterwards, `load` gives back the model that a run has trained.
-#
 # A run takes a `Task` of tasks.py. Besides a prompt and a reward it has data, default settings, and
-# for the tiny model an easier version of itself and a teacher.
+# for the tiny model an easier version of itself and a teacher. `load` gives back what it trained.
 #
-# The bookkeeping is in spg_support/, and has nothing of the method in it. Each function imports
-# what it needs from there, so that the rest of this file works alone:
-#
-#     flags      chooses each setting: as given, else a stored run's, else the task's, else the
-#                paper's. A task has a second set of defaults for the tiny model
-#     launch     picks the device, connects the ranks, and locks the run's folder
-#     origins    finds stored weights, and makes sure that they belong to the model
-#     held_out   loads the data, and keeps out of the test all that the weights have seen
-#     Run, Best  the folder's logs and checkpoint, and the best weights so far
-#     gpu        works out how many tokens fit in the GPU's memory
-#     check      tries a run out, for --check
-#     show       prints what is going on
-#     failures   turns an exception into one clear line
+# The bookkeeping is in spg_support/, where each file's first line says what it does. It has nothing
+# of the method in it. Each function imports what it needs, so the rest of this file works alone.
 
 if TYPE_CHECKING:
     from tasks import Task

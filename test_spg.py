@@ -6,14 +6,15 @@ which needs no other file of ours, no network and no GPU:
 
     pytest test_spg.py
 
-As in the paper, n is the number of tokens of a completion. A batch holds N completions, and each
-is masked in m copies. Equation numbers are those of arXiv 2510.09541v3. The finer points of
-spg.py, such as its padding and its optimiser, are checked in tests/test_method.py.
+As in the paper, an answer, or completion, has n tokens, and is masked in m copies. Equation numbers
+are those of arXiv 2510.09541v3. The last section holds Part II to the results of Part I. Its finer
+points, such as its padding and its optimiser, are checked in tests/test_method.py.
 """
 
 import math
 from collections import Counter
-from dataclasses import replace
+from copy import deepcopy
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import combinations, permutations, product
 from math import log
@@ -146,41 +147,98 @@ def test_the_toy_is_a_distribution():
     assert sum(chances) == approx(1)
 
 
-# ---- The maskers ----
+# ---- 1. The sampler ----
 
 
-def test_random_masker_law():
-    masks = spg.random_masks(Random(0), length=4, m=20_000, block_length=2, light=0.15)
-    assert_drawn_from(masks, mask_law(4))
+def step_law(model, state, block, keep, temperature, random_order):
+    """The chance of each next state: guess the block's masked tokens, and keep `keep` guesses."""
+    masked = [i for i in block if state[i] == MASK]
+    p = model.probabilities(state)
+    tempered = (p[:, :MASK].log() / temperature).softmax(-1)  # A mask is never guessed.
 
-
-def test_block_masker_law():
-    """Five tokens, in blocks of 2, 2 and 1. Each block is the chosen one a third of the time."""
-    light = 0.15
     law = Counter()
-    for start, size in [(0, 2), (2, 2), (4, 1)]:
-        # Earlier blocks are masked lightly, the chosen one at random, and later ones in full.
-        later = (True,) * (5 - start - size)
-        for earlier in product((False, True), repeat=start):
-            k = sum(earlier)
-            earlier_chance = light**k * (1 - light) ** (start - k)
-            for chosen, chosen_chance in mask_law(size).items():
-                law[earlier + chosen + later] += earlier_chance * chosen_chance / 3
+    for tokens in product((0, 1, EOS), repeat=len(masked)):
+        guess = dict(zip(masked, tokens))
+        chance = tempered[masked, tokens].prod().item()
 
-    # The law holds for each of the two copies alone.
-    rng = Random(0)
-    pairs = [spg.block_masks(rng, 5, m=2, block_length=2, light=light) for _ in range(20_000)]
-    assert_drawn_from([first for first, _ in pairs], law)
-    assert_drawn_from([second for _, second in pairs], law)
+        if random_order:
+            choices = list(combinations(masked, keep))
+        else:
+            confidence = {i: p[i, guess[i]] for i in masked}  # It has no temperature.
+            surest_first = sorted(masked, key=confidence.get, reverse=True)
+            choices = [surest_first[:keep]]
 
-
-def test_in_a_single_block_the_two_maskers_are_one():
-    for length in range(1, 9):
-        arguments = (length, 3, 8, 0.15)
-        assert spg.block_masks(Random(0), *arguments) == spg.random_masks(Random(0), *arguments)
+        for kept in choices:
+            after = tuple(guess[i] if i in kept else state[i] for i in range(model.n))
+            law[after] += chance / len(choices)
+    return law
 
 
-# ---- The bounds. spg.py gives them per token, so they are multiplied by n here. ----
+def sampler_law(model, blocks, keeps, temperature, random_order=False):
+    """The chance of each result, by following every draw. Step t of a block reveals keeps[t]."""
+    law = {(MASK,) * model.n: 1.0}
+    for block, keep in product(blocks, keeps):
+        next_law = Counter()
+        for state, chance in law.items():
+            # Once an earlier block holds an EOS, all that is still masked becomes EOS.
+            if EOS in state[: block[0]]:
+                ended = tuple(EOS if token == MASK else token for token in state)
+                next_law[ended] += chance
+                continue
+
+            step = step_law(model, state, block, keep, temperature, random_order)
+            for after, step_chance in step.items():
+                next_law[after] += chance * step_chance
+        law = next_law
+    return law
+
+
+TWO_BLOCKS = [(0, 1), (2, 3)]
+
+
+def prompts_for(rows):
+    return torch.tensor([PROMPT] * rows)
+
+
+def plain_sampler(model, rows, block_length, temperature):
+    return spg.sample(model, prompts_for(rows), model.n, block_length, temperature)
+
+
+def sampler_at_scale(model, rows, block_length, temperature):
+    """Part II's, at one token a step."""
+    return spg.generate(model, [PROMPT] * rows, model.n, model.n, block_length, temperature)
+
+
+@pytest.mark.parametrize("sampler", [plain_sampler, sampler_at_scale])
+@pytest.mark.parametrize("blocks", [TWO_BLOCKS, [(0, 1, 2, 3)]])
+@pytest.mark.parametrize("temperature", [0.5, 1.7])
+def test_both_samplers_draw_from_one_law(sampler, blocks, temperature):
+    # This toy gives the mask some probability, which makes it less sure of its guess at that place.
+    model = Toy(4)
+    model.bias[MASK] = 0
+
+    torch.manual_seed(0)
+    block_length = len(blocks[0])
+    samples = sampler(model, 10_000, block_length, temperature)
+    law = sampler_law(model, blocks, [1] * block_length, temperature)
+    assert_drawn_from(samples.tolist(), law)
+
+
+@pytest.mark.parametrize("sampler", [plain_sampler, sampler_at_scale])
+def test_greedy_decoding_keeps_the_surest_guess_and_guesses_the_rest_again(sampler):
+    # The first guess is [0, 1], and its 1 is the surer. Seeing that 1, the model changes its mind.
+    model = Toy(2)
+    model.teach([MASK, MASK], position=0, chances=[0.6, 0.4, 0])
+    model.teach([MASK, MASK], position=1, chances=[0.3, 0.7, 0])
+    model.teach([MASK, 1], position=0, chances=[0.45, 0.55, 0])
+
+    assert sampler(model, 20, block_length=2, temperature=0).tolist() == [[1, 1]] * 20
+
+    # In blocks of one token, the first guess has no rival.
+    assert sampler(model, 20, block_length=1, temperature=0)[:, 0].tolist() == [0] * 20
+
+
+# ---- 2. The bounds. spg.py gives them per token, so they are multiplied by n here. ----
 
 
 def all_masks(n):
@@ -195,17 +253,10 @@ def all_masks(n):
     return masks
 
 
-def first_update(batch, settings):
-    """What a loss is told about an update that holds just this batch."""
-    tokens = sum(len(completion.tokens) for completion in batch)
-    return spg.Update(settings, 1, 0, total_tokens=tokens, total_completions=len(batch))
-
-
 def scored_copies(model, xs, masks):
     """Have spg.py score each x under the given masks. -> logp, is_masked, is_valid"""
-    batch = [spg.Completion(PROMPT, x, advantage=1.0, index=j) for j, x in enumerate(xs)]
-    settings = spg.Recipe(copies=len(masks), gen_length=model.n, light_masking=0)
-    return spg.masked_logp(model, batch, first_update(batch, settings), lambda *_: masks)
+    is_masked = torch.tensor([masks] * len(xs)).transpose(0, 1)
+    return spg.score_copies(model, prompts_for(len(xs)), torch.tensor(xs), is_masked, light=0)
 
 
 def spg_elbo(model, x):
@@ -222,20 +273,19 @@ def spg_eubo(model, x, beta):
     return n * spg.eubo(*copies, beta).item()
 
 
-def two_token_toy(easy):
-    """A model that writes [0, 0] well in one order and badly in the other.
-
-    the chance of 0    other token masked    other token shown
-    first token        1 - easy              easy
-    second token       easy                  1 - easy
-    """
-    hard = 1 - easy
+def two_orders(rightwards, leftwards):
+    """A model that gives the two tokens of [0, 0] these probabilities, in each of the orders."""
     model = Toy(2)
-    model.teach([MASK, MASK], position=0, chances=[hard, easy, 0])
-    model.teach([MASK, 0], position=0, chances=[easy, hard, 0])
-    model.teach([MASK, MASK], position=1, chances=[easy, hard, 0])
-    model.teach([0, MASK], position=1, chances=[hard, easy, 0])
+    places = [([MASK, MASK], 0), ([0, MASK], 1), ([MASK, 0], 0), ([MASK, MASK], 1)]
+    for (state, position), p in zip(places, [*rightwards, *leftwards]):
+        model.teach(state, position, chances=[p, 1 - p, 0])
     return model
+
+
+def two_token_toy(easy):
+    """It writes [0, 0] well from right to left, and badly from left to right."""
+    hard = 1 - easy
+    return two_orders((hard, hard), (easy, easy))
 
 
 def test_worked_example():
@@ -252,7 +302,39 @@ def test_worked_example():
     assert spg_eubo(model, x, beta=2) == approx(log(0.41))
 
 
-def test_lowering_the_elbo_can_raise_the_likelihood_and_lowering_the_eubo_does_not():
+@pytest.mark.parametrize(
+    "usual, rare, pi, elbo, eubo",
+    [
+        ((0.9, 0.9), (0.1, 0.1), 0.410, -2.41, -1.09),
+        ((0.9, 0.9), (0.01, 0.01), 0.405, -4.71, -1.13),  # This sinks only the ELBO.
+        ((0.5, 0.5), (0.1, 0.1), 0.130, -3.00, -2.20),
+        ((0.9, 0.1), (0.1, 0.9), 0.090, -2.41, -1.09),  # From this row to the next,
+        ((0.4, 0.4), (0.4, 0.4), 0.160, -1.83, -1.83),  # the EUBO falls and pi rises.
+    ],
+)
+def test_the_table_of_two_tokens(usual, rare, pi, elbo, eubo):
+    model = two_orders(usual, rare)
+    x = [0, 0]
+    assert math.exp(exact_log_likelihood(model, x)) == approx(pi, abs=0.0005)
+    assert spg_elbo(model, x) == approx(elbo, abs=0.005)
+    assert spg_eubo(model, x, beta=1.5) == approx(eubo, abs=0.005)
+
+
+def test_the_eubo_s_slope_goes_mostly_to_the_usual_order_as_that_of_log_pi_does():
+    def slopes(quantity):
+        """In the first token's log p: under the usual order, and under the rare one."""
+        nudge = math.exp(0.01)
+        at_first = quantity(two_orders((0.9, 0.9), (0.1, 0.1)), [0, 0])
+        usual = quantity(two_orders((0.9 * nudge, 0.9), (0.1, 0.1)), [0, 0])
+        rare = quantity(two_orders((0.9, 0.9), (0.1 * nudge, 0.1)), [0, 0])
+        return [(usual - at_first) / 0.01, (rare - at_first) / 0.01]
+
+    assert slopes(spg_elbo) == approx([0.5, 0.5], abs=0.005)
+    assert slopes(partial(spg_eubo, beta=1.5)) == approx([0.96, 0.04], abs=0.005)
+    assert slopes(exact_log_likelihood) == approx([0.99, 0.01], abs=0.005)
+
+
+def test_in_the_worked_example_a_lower_elbo_raises_pi_and_a_lower_eubo_lowers_it():
     """The paper's motive: a model can obey a penalty on its ELBO by widening the gap."""
     x = [0, 0]
     model = two_token_toy(easy=0.9)
@@ -266,27 +348,16 @@ def test_lowering_the_elbo_can_raise_the_likelihood_and_lowering_the_eubo_does_n
     assert exact_log_likelihood(even, x) < exact_log_likelihood(model, x)
 
 
-def test_for_a_left_to_right_sampler_only_block_masks_give_the_eubo_the_right_slope():
-    """Random masks let a token be restored from the future, which this sampler never sees."""
-    x = [0, 0]
-    by_blocks = spg.block_masks(Random(0), length=2, m=2, block_length=1, light=0)
-    assert sorted(by_blocks) == [[False, True], [True, True]]
-
-    def slope(value):
-        """By the logit of `easy`, at easy = 0.9."""
-        low, high = torch.tensor([log(9) - 0.01, log(9) + 0.01]).sigmoid().tolist()
-        return (value(two_token_toy(high)) - value(two_token_toy(low))) / 0.02
-
-    def log_pi(model):
-        return log(sampler_law(model, blocks=[(0,), (1,)], keeps=[1], temperature=1)[0, 0])
-
-    def eubo_under(masks):
-        return lambda model: 2 * spg.eubo(*scored_copies(model, [x], masks), beta=2).item()
-
-    # From left to right pi = (1 - easy)^2, so the true slope is -2 easy.
-    assert slope(log_pi) == approx(-1.8, abs=0.01)
-    assert slope(eubo_under(all_masks(2))) == approx(0.18, abs=0.01)
-    assert slope(eubo_under(by_blocks)) == approx(-0.82, abs=0.01)
+@pytest.mark.parametrize("n", [2, 3, 4])
+def test_weighted_masks_stand_for_orders(n):
+    model = Toy(n)
+    x = Random(n).choices((0, 1), k=n)
+    for f in (torch.log, torch.sqrt):
+        over_orders = torch.zeros(n, dtype=torch.float64)
+        for order in permutations(range(n)):
+            for step, i in enumerate(order):
+                over_orders[i] += f(model.p(x, masked=order[step:])[i]) / math.factorial(n)
+        assert exact_mean(model, x, f).tolist() == approx(over_orders.tolist())
 
 
 @pytest.mark.parametrize("n", [2, 3, 4])
@@ -298,7 +369,7 @@ def test_the_bounds_are_equations_2_and_7(n):
 
 
 @pytest.mark.parametrize("n", [2, 3, 4])
-def test_the_sandwich_holds_when_beta_is_at_least_n(n):
+def test_the_elbo_is_a_floor_and_from_beta_equal_to_n_the_eubo_is_a_ceiling(n):
     for seed in range(15):
         model = Toy(n, seed)
         x = Random(seed).choices((0, 1), k=n)
@@ -307,8 +378,17 @@ def test_the_sandwich_holds_when_beta_is_at_least_n(n):
         assert log_pi <= spg_eubo(model, x, beta=n) <= spg_eubo(model, x, beta=2 * n)
 
 
-def test_below_that_the_eubo_is_often_no_bound():
-    """Theorem 1 then needs its constant. Training is unaffected: a constant has no gradient."""
+@pytest.mark.parametrize("n", [2, 3, 4])
+def test_for_a_smaller_beta_the_ceiling_is_beta_over_n_times_the_eubo(n):
+    for seed in range(10):
+        model = Toy(n, seed)
+        x = Random(seed).choices((0, 1), k=n)
+        log_pi = exact_log_likelihood(model, x)
+        for beta in (0.5, 1, 1.5):
+            assert log_pi <= spg_eubo(model, x, beta=n) <= beta / n * spg_eubo(model, x, beta) < 0
+
+
+def test_for_a_smaller_beta_the_eubo_itself_is_often_no_ceiling():
     x = [0, 1]
     failures = Counter()
     for seed in range(200):
@@ -322,10 +402,13 @@ def test_below_that_the_eubo_is_often_no_bound():
 
 
 def randomly_masked(model, x, m, repeats):
-    """Score m random copies of x, many times over, as one batch. -> logp, is_masked, is_valid"""
-    batch = [spg.Completion(PROMPT, x, advantage=1.0, index=j) for j in range(repeats)]
-    settings = spg.Recipe(copies=m, gen_length=model.n, light_masking=0)
-    return spg.masked_logp(model, batch, first_update(batch, settings), spg.random_masks)
+    """Score m random copies of x, many times over. -> logp, is_masked, is_valid"""
+    rows = m * repeats  # For speed, each copy is a row of one batch.
+    xs = torch.tensor([x] * rows)
+    s = spg.Method(gen_length=model.n, copies=1, light_masking=0)
+    copies = spg.mask_and_score(model, prompts_for(rows), xs, s, Random(0), spg.random_masks)
+    logp, is_masked, is_valid = copies
+    return logp.view(m, repeats, -1), is_masked.view(m, repeats, -1), is_valid[:repeats]
 
 
 def standard_error(estimates):
@@ -339,7 +422,7 @@ def test_the_random_mask_elbo_is_unbiased():
     assert abs(estimates.mean() - exact_elbo(model, x)) < 4 * standard_error(estimates)
 
 
-def test_the_eubo_estimate_converges_but_is_biased_low():
+def test_the_eubo_estimate_converges_but_is_too_low_from_eight_copies():
     """The log of a noisy mean is on average below the log of the true mean."""
     model = Toy(3)
     x = [0, 1, 1]
@@ -396,25 +479,122 @@ def test_the_bounds_of_two_copies_by_hand():
     assert spg.eubo(*copies, beta=2).tolist() == approx([LONG_EUBO, SHORT_EUBO])
 
 
-# ---- The loss ----
+# ---- 3. The maskers ----
 
 
-def test_a_copy_is_masked_then_predicted_and_its_true_tokens_are_picked_out():
-    model = Toy(4, may_end=True)
-    batch = [spg.Completion([1, 0], [0, 1, EOS], advantage=1.0, index=0)]
-    update = first_update(batch, spg.Recipe(copies=1, gen_length=4, light_masking=0))
-    masks = [[True, False, True]]
-    logp, is_masked, is_valid = spg.masked_logp(model, batch, update, lambda *_: masks)
+def test_random_masker_law():
+    masks = spg.random_masks(Random(0), length=4, m=20_000, block_length=2, light=0.15)
+    assert_drawn_from(masks, mask_law(4))
 
-    # The model sees the prompt and the copy. The place after EOS is masked, but it is not valid.
-    copy = [MASK, 1, MASK, MASK]
-    assert model.inputs[0].tolist() == [[1, 0, *copy]]
-    assert is_masked.tolist() == [[[True, False, True, True]]]
-    assert is_valid.tolist() == [[True, True, True, False]]
 
-    p = model.probabilities(copy)
-    assert logp[0, 0, 0].item() == approx(log(p[0, 0]), abs=1e-5)
-    assert logp[0, 0, 2].item() == approx(log(p[2, EOS]), abs=1e-5)
+def test_block_masker_law():
+    """Five tokens, in blocks of 2, 2 and 1. Each block is the chosen one a third of the time."""
+    light = 0.15
+    law = Counter()
+    for start, size in [(0, 2), (2, 2), (4, 1)]:
+        # Earlier blocks are masked lightly, the chosen one at random, and later ones in full.
+        later = (True,) * (5 - start - size)
+        for earlier in product((False, True), repeat=start):
+            k = sum(earlier)
+            earlier_chance = light**k * (1 - light) ** (start - k)
+            for chosen, chosen_chance in mask_law(size).items():
+                law[earlier + chosen + later] += earlier_chance * chosen_chance / 3
+
+    # The law holds for each of the two copies alone.
+    rng = Random(0)
+    pairs = [spg.block_masks(rng, 5, m=2, block_length=2, light=light) for _ in range(20_000)]
+    assert_drawn_from([first for first, _ in pairs], law)
+    assert_drawn_from([second for _, second in pairs], law)
+
+
+def test_in_a_single_block_the_two_maskers_are_one():
+    for length in range(1, 9):
+        arguments = (length, 3, 8, 0.15)
+        assert spg.block_masks(Random(0), *arguments) == spg.random_masks(Random(0), *arguments)
+
+
+def test_written_left_to_right_the_worked_example_needs_block_masks_for_its_slope_s_sign():
+    """Random masks let a token be restored from the future, which this sampler never sees."""
+    x = [0, 0]
+    by_blocks = spg.block_masks(Random(0), length=2, m=2, block_length=1, light=0)
+    assert sorted(by_blocks) == [[False, True], [True, True]]
+
+    def slope(value):
+        """By the logit of `easy`, at easy = 0.9."""
+        low, high = torch.tensor([log(9) - 0.01, log(9) + 0.01]).sigmoid().tolist()
+        return (value(two_token_toy(high)) - value(two_token_toy(low))) / 0.02
+
+    def log_pi(model):
+        return log(sampler_law(model, blocks=[(0,), (1,)], keeps=[1], temperature=1)[0, 0])
+
+    def eubo_under(masks):
+        return lambda model: 2 * spg.eubo(*scored_copies(model, [x], masks), beta=2).item()
+
+    # From left to right pi = (1 - easy)^2, so the true slope is -2 easy.
+    assert slope(log_pi) == approx(-1.8, abs=0.01)
+    assert slope(eubo_under(all_masks(2))) == approx(0.18, abs=0.01)
+    assert slope(eubo_under(by_blocks)) == approx(-0.82, abs=0.01)
+
+
+def test_from_two_block_masks_the_estimates_are_no_bounds():
+    """Not even on average: in blocks of one token, with no light masking, nothing is drawn."""
+    x = [0, 0]
+    by_blocks = [[True, True], [False, True]]
+    model = two_orders(rightwards=(0.01, 0.9), leftwards=(0.01, 0.9))  # Every order gives 0.009.
+    assert 2 * spg.elbo(*scored_copies(model, [x], by_blocks)) > log(0.009)
+
+    model = two_orders(rightwards=(0.01, 0.01), leftwards=(0.9, 0.9))
+    ceiling = 2 * spg.eubo(*scored_copies(model, [x], by_blocks), beta=2)
+    assert ceiling < exact_log_likelihood(model, x)
+
+
+def pushes_on_the_first_block(masker, n, m, block_length, omega, light=0.0):
+    """The weight of its tokens in a good completion's bound, and in a bad one's.
+
+    A token's weight is the slope of the bound in its log p, summed over the copies. No model
+    comes into that, so any log p will do.
+    """
+    rng = Random(0)
+    masks = [masker(rng, n, m, block_length, light) for _ in range(2000)]
+    is_masked = torch.tensor(masks).transpose(0, 1)  # (m, N, n)
+    is_valid = torch.ones(2000, n, dtype=torch.bool)
+    logp = -torch.rand(is_masked.shape, generator=torch.Generator().manual_seed(0))
+    logp.requires_grad_()
+
+    def weight(advantage):
+        advantages = torch.full((2000,), advantage)
+        loss = spg.sandwich_loss(logp, is_masked, is_valid, advantages, beta=4, omega=omega)
+        (slopes,) = torch.autograd.grad(loss, logp)
+        return abs(slopes[..., :block_length].sum().item())
+
+    return weight(1.0), weight(-1.0)
+
+
+def test_with_many_copies_block_masks_push_the_first_block_down_harder_than_up():
+    """The tiny Sudoku, cut into two blocks of 10, with its m = 8 and omega = 0.9."""
+    up, down = pushes_on_the_first_block(spg.block_masks, 20, m=8, block_length=10, omega=0.9)
+
+    # Half of the copies mask k tokens of the first block, and then also all ten of the second.
+    in_the_elbo = fmean(k / (k + 10) for k in range(1, 11)) / 2
+    assert up == approx(in_the_elbo, rel=0.02)
+
+    # Those four copies miss a token with chance (1 - k / 10) each. The EUBO counts the rest once.
+    masked = 10 * (1 - fmean(1 - k / 10 for k in range(1, 11)) ** 4)
+    in_the_eubo = masked / (masked + 10)
+    assert down == approx(0.9 * in_the_eubo + 0.1 * in_the_elbo, rel=0.02)
+    assert down / up == approx(2.7, abs=0.1)
+
+
+def test_random_masks_and_the_paper_s_recipe_push_about_evenly():
+    up, down = pushes_on_the_first_block(spg.random_masks, 20, m=8, block_length=10, omega=0.9)
+    assert [up, down] == approx([0.5, 0.5], rel=0.02)
+
+    paper = {"m": 2, "block_length": 32, "omega": 0.5, "light": 0.15}
+    up, down = pushes_on_the_first_block(spg.block_masks, 256, **paper)
+    assert 1 <= down / up < 1.1
+
+
+# ---- 4. The loss ----
 
 
 def test_advantages_compare_within_a_group_and_keep_their_scale():
@@ -439,7 +619,7 @@ def test_the_loss_by_hand(omega):
     assert loss([-0.5, 3]) == approx(-objective)
 
 
-def test_the_sandwiched_objective_is_a_lower_bound_and_the_elbo_alone_is_not():
+def test_with_true_bounds_the_sandwich_is_a_floor_and_the_elbo_alone_is_not():
     """Eq. 5 against Eq. 4, the mean of A log pi, for groups of two with random rewards."""
     n = 3
     overestimates = Counter()
@@ -493,12 +673,55 @@ def test_proposition_1_names_the_omega_of_least_variance(seed):
         assert gradients(best).var() < gradients(other).var()
 
 
-def test_the_loss_masks_by_blocks_and_masks_the_context_lightly():
-    model = Toy(4)
-    batch = [spg.Completion([0] * 10, [0, 1, 1, 0], advantage=1.0, index=0)]
-    settings = spg.Recipe(copies=4000, gen_length=4, block_length=2, light_masking=0.2)
-    spg.spg_loss(model, batch, first_update(batch, settings))
-    shares = (model.inputs[0] == MASK).float().mean(0).tolist()
+# ---- 5. The loop ----
+
+
+class Digits:
+    """The toy's tokenizer."""
+
+    def encode(self, text, add_special_tokens=False):
+        return [int(digit) for digit in text]
+
+    def decode(self, tokens):
+        return "".join(str(token) for token in tokens)
+
+
+class Dictation:
+    """A problem names the digits to write, and each right one earns 1.
+
+    The prompt gives the answer away, so a test can tell a completion's problem. The toy ignores it.
+    """
+
+    def prompt(self, problem):
+        return problem["answer"]
+
+    def grade(self, problem, text):
+        reward = sum(written == wanted for written, wanted in zip(text, problem["answer"]))
+        return reward, text == problem["answer"]
+
+
+PROBLEM = {"answer": "0110"}
+METHOD = spg.Method(gen_length=4, block_length=2, temperature=1)
+
+
+@pytest.fixture
+def toy_tokenizer(monkeypatch):
+    monkeypatch.setattr(spg, "TinyTokenizer", Digits)
+
+
+def test_a_copy_is_masked_then_predicted_and_its_true_tokens_are_picked_out():
+    model = Toy(3)
+    logp, _, _ = scored_copies(model, [[0, 1, 1]], [[True, False, True]])
+
+    copy = [MASK, 1, MASK]
+    assert model.inputs[0].tolist() == [PROMPT + copy]
+    p = model.probabilities(copy)
+    assert logp[0, 0, [0, 2]].tolist() == approx([log(p[0, 0]), log(p[2, 1])], abs=1e-5)
+
+
+def assert_masked_by_blocks_and_lightly(ids):
+    """For a prompt of ten tokens, two blocks of two, and a light masking of 0.2."""
+    shares = (ids == MASK).float().mean(0).tolist()
 
     # A token of the chosen block is masked 3 times in 4. Otherwise one of the first block is
     # masked lightly, and one of the second always.
@@ -508,50 +731,178 @@ def test_the_loss_masks_by_blocks_and_masks_the_context_lightly():
     assert shares[10:] == approx([first_block] * 2 + [second_block] * 2, abs=0.03)
 
 
-def pushes_on_the_first_block(masker, n, m, block_length, omega, light=0.0):
-    """The weight of its tokens in a good completion's bound, and in a bad one's.
-
-    A token's weight is the slope of the bound in its log p, summed over the copies. No model
-    comes into that, so any log p will do.
-    """
-    rng = Random(0)
-    masks = [masker(rng, n, m, block_length, light) for _ in range(2000)]
-    is_masked = torch.tensor(masks).transpose(0, 1)  # (m, N, n)
-    is_valid = torch.ones(2000, n, dtype=torch.bool)
-    logp = -torch.rand(is_masked.shape, generator=torch.Generator().manual_seed(0))
-    logp.requires_grad_()
-
-    def weight(advantage):
-        advantages = torch.full((2000,), advantage)
-        loss = spg.sandwich_loss(logp, is_masked, is_valid, advantages, beta=4, omega=omega)
-        (slopes,) = torch.autograd.grad(loss, logp)
-        return abs(slopes[..., :block_length].sum().item())
-
-    return weight(1.0), weight(-1.0)
+def test_the_loop_masks_by_blocks_and_masks_the_context_lightly():
+    model = Toy(4)
+    prompts = torch.zeros(2000, 10, dtype=torch.long)
+    x = torch.tensor([[0, 1, 1, 0]] * 2000)
+    torch.manual_seed(0)
+    spg.mask_and_score(model, prompts, x, replace(METHOD, light_masking=0.2), Random(0))
+    assert_masked_by_blocks_and_lightly(torch.cat(model.inputs))
 
 
-def test_with_many_copies_block_masks_push_the_first_block_down_harder_than_up():
-    """The tiny Sudoku, cut into two blocks of 10, with its m = 8 and omega = 0.9."""
-    up, down = pushes_on_the_first_block(spg.block_masks, 20, m=8, block_length=10, omega=0.9)
+@pytest.mark.parametrize("omega", [0, 0.5, 1])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_step_raises_a_rewarded_answer_and_lowers_a_punished_one(seed, omega):
+    model = Toy(4, seed)
+    good = [0, 1, 1, 0]
+    bad = [1, 0, 0, 1]
+    good_before = exact_log_likelihood(model, good)
+    bad_before = exact_log_likelihood(model, bad)
 
-    # Half of the copies mask k tokens of the first block, and then also all ten of the second.
-    in_the_elbo = fmean(k / (k + 10) for k in range(1, 11)) / 2
-    assert up == approx(in_the_elbo, rel=0.02)
+    s = replace(METHOD, light_masking=0)
+    copies = spg.mask_and_score(model, prompts_for(2), torch.tensor([good, bad]), s, Random(seed))
+    spg.sandwich_loss(*copies, torch.tensor([1.0, -1.0]), s.beta, omega).backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
 
-    # Those four copies miss a token with chance (1 - k / 10) each. The EUBO counts the rest once.
-    masked = 10 * (1 - fmean(1 - k / 10 for k in range(1, 11)) ** 4)
-    in_the_eubo = masked / (masked + 10)
-    assert down == approx(0.9 * in_the_eubo + 0.1 * in_the_elbo, rel=0.02)
-    assert down / up == approx(2.7, abs=0.1)
+    assert exact_log_likelihood(model, good) > good_before
+    assert exact_log_likelihood(model, bad) < bad_before
 
 
-def test_random_masks_and_the_paper_s_recipe_push_about_evenly():
-    up, down = pushes_on_the_first_block(spg.random_masks, 20, m=8, block_length=10, omega=0.9)
-    assert [up, down] == approx([0.5, 0.5], rel=0.02)
+def chance_of_the_answer(model):
+    return sampler_law(model, TWO_BLOCKS, [1, 1], temperature=1)[0, 1, 1, 0]
 
-    paper = {"m": 2, "block_length": 32, "omega": 0.5, "light": 0.15}
-    up, down = pushes_on_the_first_block(spg.block_masks, 256, **paper)
-    assert 1 <= down / up < 1.1
+
+def test_the_loop_learns_the_one_answer_that_is_rewarded(toy_tokenizer):
+    model = Toy(4)
+    assert chance_of_the_answer(model) < 0.2
+    spg.learn(model, Dictation(), [PROBLEM], replace(METHOD, lr=0.1, rounds=30, prompts=8))
+    assert chance_of_the_answer(model) > 0.8
+
+
+# ---- 6. A whole run ----
+
+
+class QuickToy(Toy):
+    """Pretraining's learning rate suits a network. A table needs its steps magnified."""
+
+    def logits(self, state):
+        return 12 * self.table[self.row(state)] + self.bias
+
+
+def test_pretraining_learns_the_teacher_s_answers_in_their_proportions(toy_tokenizer):
+    task = Dictation()
+    task.teacher = lambda problem, rng: "10" if rng.random() < 0.75 else "01"
+    model = QuickToy(2)
+    model.table.data.zero_()
+    spg.pretrain(model, task, [PROBLEM], replace(METHOD, gen_length=2, warm_steps=600))
+
+    assert math.exp(exact_log_likelihood(model, [1, 0])) == approx(0.75, abs=0.05)
+    assert math.exp(exact_log_likelihood(model, [0, 1])) == approx(0.25, abs=0.05)
+
+
+# ==== PART II agrees with Part I. The two samplers were compared in section 1. ====
+
+
+def recipe_like(method):
+    """The same settings for Part II, at one token a step."""
+    shared = {name: value for name, value in asdict(method).items() if hasattr(spg.Recipe, name)}
+    return spg.Recipe(**shared, denoise_steps=method.gen_length)
+
+
+def make_trainer(model, loss=spg.spg_loss, **settings):
+    recipe = replace(recipe_like(METHOD), **{"updates": 1} | settings)
+    return spg.Trainer(Dictation(), model, Digits(), recipe, loss)
+
+
+def first_update(batch, settings):
+    """What a loss is told about an update that holds just this batch."""
+    tokens = sum(len(completion.tokens) for completion in batch)
+    return spg.Update(settings, 1, 0, total_tokens=tokens, total_completions=len(batch))
+
+
+def replaying(masks):
+    """A masker that gives each answer in turn the next of these lists of m masks."""
+    upcoming = iter(masks)
+    return lambda *_: next(upcoming)
+
+
+class ReadingToy(Toy):
+    """Its prompt's last token matters too, so each answer must meet its own prompt."""
+
+    def forward(self, ids, is_real=None, at=...):
+        sharpness = 1 + ids[:, -self.n - 1]
+        return (super().forward(ids) * sharpness[:, None, None])[at]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_given_the_same_masks_both_ways_of_scoring_give_one_loss_and_one_gradient(seed):
+    rng = Random(seed)
+    model = ReadingToy(4, seed)
+    s = replace(METHOD, copies=3, beta=1 + seed, omega=rng.random(), light_masking=0)
+    prompts = rng.choices(digit_strings(2), k=6)
+    xs = rng.choices(digit_strings(4), k=6)
+    advantages = [rng.uniform(-1, 1) for _ in xs]
+    masks = [spg.block_masks(rng, 4, s.copies, 2, light=0.3) for _ in xs]
+
+    given = (torch.tensor(prompts), torch.tensor(xs))
+    copies = spg.mask_and_score(model, *given, s, rng, replaying(masks))
+    plain = spg.sandwich_loss(*copies, torch.tensor(advantages), s.beta, s.omega)
+
+    batch = [spg.Completion(*fields) for fields in zip(prompts, xs, advantages, range(6))]
+    update = first_update(batch, recipe_like(s))
+    at_scale, _ = spg.spg_loss(model, batch, update, replaying(masks))
+
+    assert plain.item() == approx(at_scale.item(), abs=1e-6)
+    (plain_gradient,) = torch.autograd.grad(plain, model.table)
+    (gradient_at_scale,) = torch.autograd.grad(at_scale, model.table)
+    assert plain_gradient.any()
+    torch.testing.assert_close(plain_gradient, gradient_at_scale)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_given_the_same_rollouts_and_masks_a_round_of_each_loop_leaves_the_same_weights(
+    seed, toy_tokenizer, monkeypatch
+):
+    # Two groups, with the rewards 4, 3, 0 and 1, 1, 2. No advantage is 0, which Part II would skip.
+    rollouts = [[0, 1, 1, 0], [0, 1, 1, 1], [1, 0, 0, 1], [1, 0, 0, 0], [1, 1, 0, 1], [0, 0, 0, 0]]
+    monkeypatch.setattr(spg, "sample", lambda *_, **__: torch.tensor(rollouts))
+    monkeypatch.setattr(spg, "generate", lambda *_, **__: torch.tensor(rollouts))
+
+    s = replace(METHOD, rounds=1, prompts=2, group_size=3, lr=0.1, light_masking=0)
+    s = replace(s, max_grad_norm=0.05)  # so that the clip is at work
+    rng = Random(seed)
+    masks = [spg.block_masks(rng, 4, s.copies, 2, light=0.3) for _ in range(s.updates * 6)]
+
+    start = Toy(4, seed)
+    plain = deepcopy(start)
+    score = partial(spg.mask_and_score, masker=replaying(masks))
+    spg.learn(plain, Dictation(), [PROBLEM], s, score)
+
+    at_scale = deepcopy(start)
+    loss = partial(spg.spg_loss, masker=replaying(masks))
+    spg.Trainer(Dictation(), at_scale, Digits(), recipe_like(s), loss).learn([PROBLEM])
+
+    assert (plain.table - start.table).abs().max() > 0.3
+    torch.testing.assert_close(plain.table, at_scale.table, atol=1e-4, rtol=0)
+
+
+# ---- What Part II adds: an EOS, parts of a batch, and several tokens a step ----
+
+
+def test_the_places_after_an_eos_are_masked_but_not_valid():
+    model = Toy(4, may_end=True)
+    batch = [spg.Completion([1, 0], [0, 1, EOS], advantage=1.0, index=0)]
+    update = first_update(batch, spg.Recipe(copies=1, gen_length=4, light_masking=0))
+    masks = [[True, False, True]]
+    logp, is_masked, is_valid = spg.masked_logp(model, batch, update, lambda *_: masks)
+
+    # The model sees the prompt and the copy. The place after EOS is masked, but it is not valid.
+    copy = [MASK, 1, MASK, MASK]
+    assert model.inputs[0].tolist() == [[1, 0, *copy]]
+    assert is_masked.tolist() == [[[True, False, True, True]]]
+    assert is_valid.tolist() == [[True, True, True, False]]
+
+    p = model.probabilities(copy)
+    assert logp[0, 0, 0].item() == approx(log(p[0, 0]), abs=1e-5)
+    assert logp[0, 0, 2].item() == approx(log(p[2, EOS]), abs=1e-5)
+
+
+def test_the_loss_masks_by_blocks_and_masks_the_context_lightly():
+    model = Toy(4)
+    batch = [spg.Completion([0] * 10, [0, 1, 1, 0], advantage=1.0, index=0)]
+    settings = spg.Recipe(copies=4000, gen_length=4, block_length=2, light_masking=0.2)
+    spg.spg_loss(model, batch, first_update(batch, settings))
+    assert_masked_by_blocks_and_lightly(model.inputs[0])
 
 
 @pytest.mark.parametrize("beta, omega", [(1, 0.25), (3, 0.9)])
@@ -582,77 +933,6 @@ def test_spg_loss_follows_the_settings_and_divides_by_the_whole_update_s_tokens(
     assert len(model.inputs[0]) == 2 * 36
 
 
-@pytest.mark.parametrize("omega", [0, 0.5, 1])
-@pytest.mark.parametrize("seed", range(4))
-def test_a_step_raises_a_rewarded_answer_and_lowers_a_punished_one(seed, omega):
-    model = Toy(4, seed)
-    good = [0, 1, 1, 0]
-    bad = [1, 0, 0, 1]
-    good_before = exact_log_likelihood(model, good)
-    bad_before = exact_log_likelihood(model, bad)
-
-    batch = [
-        spg.Completion(PROMPT, good, advantage=1.0, index=0),
-        spg.Completion(PROMPT, bad, advantage=-1.0, index=1),
-    ]
-    settings = spg.Recipe(gen_length=4, block_length=2, omega=omega, seed=seed)
-    loss, _ = spg.spg_loss(model, batch, first_update(batch, settings))
-    loss.backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-
-    assert exact_log_likelihood(model, good) > good_before
-    assert exact_log_likelihood(model, bad) < bad_before
-
-
-# ---- The sampler ----
-
-
-def step_law(model, state, block, keep, temperature, random_order):
-    """The chance of each next state: guess the block's masked tokens, and keep `keep` guesses."""
-    masked = [i for i in block if state[i] == MASK]
-    p = model.probabilities(state)
-    tempered = (p.log() / temperature).softmax(-1)
-
-    law = Counter()
-    for tokens in product((0, 1, EOS), repeat=len(masked)):
-        guess = dict(zip(masked, tokens))
-        chance = tempered[masked, tokens].prod().item()
-
-        if random_order:
-            choices = list(combinations(masked, keep))
-        else:
-            confidence = {i: p[i, guess[i]] for i in masked}  # It has no temperature.
-            surest_first = sorted(masked, key=confidence.get, reverse=True)
-            choices = [surest_first[:keep]]
-
-        for kept in choices:
-            after = tuple(guess[i] if i in kept else state[i] for i in range(model.n))
-            law[after] += chance / len(choices)
-    return law
-
-
-def sampler_law(model, blocks, keeps, temperature, random_order=False):
-    """The chance of each result, by following every draw. Step t of a block reveals keeps[t]."""
-    law = {(MASK,) * model.n: 1.0}
-    for block, keep in product(blocks, keeps):
-        next_law = Counter()
-        for state, chance in law.items():
-            # Once an earlier block holds an EOS, all that is still masked becomes EOS.
-            if EOS in state[: block[0]]:
-                ended = tuple(EOS if token == MASK else token for token in state)
-                next_law[ended] += chance
-                continue
-
-            step = step_law(model, state, block, keep, temperature, random_order)
-            for after, step_chance in step.items():
-                next_law[after] += chance * step_chance
-        law = next_law
-    return law
-
-
-TWO_BLOCKS = [(0, 1), (2, 3)]
-
-
 @pytest.mark.parametrize("random_order", [False, True])
 @pytest.mark.parametrize("temperature", [0.5, 1.7])
 @pytest.mark.parametrize(
@@ -663,7 +943,7 @@ TWO_BLOCKS = [(0, 1), (2, 3)]
         ([(0, 1, 2)], [2, 1]),  # Where steps do not divide a block, the first ones reveal more.
     ],
 )
-def test_the_sampler_draws_from_its_law(blocks, keeps, temperature, random_order):
+def test_generate_draws_from_its_law(blocks, keeps, temperature, random_order):
     block_length = sum(keeps)
     model = Toy(len(blocks) * block_length, may_end=True)
     torch.manual_seed(0)
@@ -688,64 +968,11 @@ def test_one_token_at_a_time_in_random_order_samples_the_exact_likelihood():
     assert_drawn_from(samples.tolist(), law)
 
 
-def test_greedy_decoding_keeps_the_surest_guess_and_guesses_the_rest_again():
-    # The first guess is [0, 1], and its 1 is the surer. Seeing that 1, the model changes its mind.
-    model = Toy(2)
-    model.teach([MASK, MASK], position=0, chances=[0.6, 0.4, 0])
-    model.teach([MASK, MASK], position=1, chances=[0.3, 0.7, 0])
-    model.teach([MASK, 1], position=0, chances=[0.45, 0.55, 0])
-
-    greedy = partial(spg.generate, model, [PROMPT] * 20, gen_length=2, block_length=2)
-    assert greedy(denoise_steps=1, temperature=0).tolist() == [[0, 1]] * 20
-    assert greedy(denoise_steps=2, temperature=0).tolist() == [[1, 1]] * 20
-
-
-# ---- Algorithm 1 ----
-
-
-class Digits:
-    """The toy's tokenizer."""
-
-    def encode(self, text, add_special_tokens=False):
-        return [int(digit) for digit in text]
-
-    def decode(self, tokens):
-        return "".join(str(token) for token in tokens)
-
-
-class Dictation:
-    """A problem names the digits to write, and each right one earns 1.
-
-    The prompt gives the answer away, so a test can tell a completion's problem. The toy ignores it.
-    """
-
-    def prompt(self, problem):
-        return problem["answer"]
-
-    def grade(self, problem, text):
-        reward = sum(written == wanted for written, wanted in zip(text, problem["answer"]))
-        return reward, text == problem["answer"]
-
-
-PROBLEM = {"answer": "0110"}
-SETTINGS = spg.Recipe(gen_length=4, block_length=2, denoise_steps=4, temperature=1, updates=1)
-
-
-def make_trainer(model, loss=spg.spg_loss, **settings):
-    return spg.Trainer(Dictation(), model, Digits(), replace(SETTINGS, **settings), loss)
-
-
-def test_the_loop_learns_the_one_answer_that_is_rewarded():
+def test_the_trainer_learns_the_one_answer_that_is_rewarded():
     model = Toy(4)
-    trainer = make_trainer(model, lr=0.1, rounds=60, prompts=8)
-
-    def chance_of_the_answer():
-        return sampler_law(model, TWO_BLOCKS, [1, 1], temperature=1)[0, 1, 1, 0]
-
-    assert chance_of_the_answer() < 0.2
-    history = trainer.learn([PROBLEM])
+    history = make_trainer(model, lr=0.1, rounds=60, prompts=8).learn([PROBLEM])
     assert history[-1]["reward"] > history[0]["reward"]
-    assert chance_of_the_answer() > 0.8
+    assert chance_of_the_answer(model) > 0.8
 
 
 def test_a_round_rewards_g_completions_of_each_prompt_and_compares_them_with_each_other():
@@ -783,16 +1010,6 @@ def test_a_round_takes_mu_steps_on_one_batch():
     assert batches[0] == batches[1] == batches[2]
     assert not weights[0].equal(weights[1])
     assert not weights[1].equal(weights[2])
-
-
-# ---- The warm start ----
-
-
-class QuickToy(Toy):
-    """The warm start's learning rate suits a network. A table needs its steps magnified."""
-
-    def logits(self, state):
-        return 12 * self.table[self.row(state)] + self.bias
 
 
 def test_the_warm_start_learns_the_demonstrations_in_their_proportions_and_no_reward():

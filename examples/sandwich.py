@@ -68,7 +68,7 @@ def show_bounds(cases: Cases) -> tuple[Tensor, Tensor]:
         failures = (eubo < log_pi).sum()
         print(f"   EUBO, beta = {beta:<5g}{eubo.mean():7.3f}   below log pi in {failures}")
         eubos.append(eubo)
-    print(f"   The EUBO is sure to be a bound only from beta = {L}, the number of tokens.")
+    print(f"   Below beta = {L}, the number of tokens, only beta / {L} times it is a sure bound.")
     return elbo - log_pi, torch.stack(eubos) - log_pi
 
 

@@ -2,7 +2,7 @@
 
     python -m experiments.ablate        # runs what is missing from --out, then prints and draws
 
-The study `sorting` tests the paper's claims at its own settings, on the task of spg.py's --demo.
+The study `sorting` tests the paper's claims at its own settings, on the task of sorting digits.
 
 The others are on the laptop run, `python spg.py --task sudoku --tiny`. `seeds` asks whether it
 teaches the same lesson on ten seeds, and `laptop` changes one thing in it. `methods` and `blocks`
@@ -347,10 +347,10 @@ PICTURES = {"seeds": ("learning.png", draw_learning), "laptop": ("explained.png"
 
 
 def sorting_study(runner: Runner) -> claims.Study:
-    """The demo is smaller than the laptop run, and a quick try can only make it smaller still."""
-    warm_steps = min(runner.sizes["warm_steps"], spg.DEMO.warm_steps)
-    rounds = min(runner.sizes["rounds"], spg.DEMO.rounds)
-    recipe = replace(spg.DEMO, warm_steps=warm_steps, rounds=rounds)
+    """It is smaller than the laptop run, and a quick try can only make it smaller still."""
+    warm_steps = min(runner.sizes["warm_steps"], claims.RECIPE.warm_steps)
+    rounds = min(runner.sizes["rounds"], claims.RECIPE.rounds)
+    recipe = replace(claims.RECIPE, warm_steps=warm_steps, rounds=rounds)
     test_size = runner.sizes["eval_limit"] or 256
     return claims.Study(runner.out / "sorting", recipe, test_size, runner.spread)
 

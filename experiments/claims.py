@@ -1,4 +1,4 @@
-"""The paper's claims at the paper's settings, on the task of `python spg.py --demo`.
+"""The paper's claims at the paper's settings, as `spg.Trainer` learns `spg.Sorting`.
 
 This is the study `sorting` of experiments.ablate. A run takes seconds, so every method is tried at
 every rate on five seeds, and then at its best rate on ten others. All share the warm starts.
@@ -23,6 +23,10 @@ from experiments.baselines import METHODS
 from experiments.tables import percent, print_header, print_row
 from spg_support import checkpoint
 
+# Three blocks, a token at a time. The rest is the paper's recipe, but for the rate, which is tuned.
+RECIPE = spg.Recipe(
+    gen_length=6, block_length=2, denoise_steps=6, warm_steps=800, rounds=30, prompts=8
+)
 VARIANTS = [*METHODS, "cache"]
 RATES = [5e-5, 1e-4, 2e-4, 4e-4, 8e-4]
 TUNING_SEEDS = range(100, 105)
@@ -47,7 +51,7 @@ class Study:
         return self.out / f"{trial.variant}-lr{trial.lr:g}-seed{trial.seed}.json"
 
     def run(self, trial: Trial) -> None:
-        """Do what `spg.demo` does, with the trial's method, and write down its score."""
+        """Do the warm start, or train from it by the trial's method, and write down the score."""
         torch.set_num_threads(1)
         task = spg.Sorting()
         train, test = task.problems()

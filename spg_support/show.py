@@ -301,7 +301,7 @@ class FirstGroup:
             else:
                 verdicts.append(f"The loss gives {label} {bounds}.")
             if scoring.eubo < scoring.elbo:
-                verdicts.append("  Its EUBO is lower: a noisy estimate, and without its constant.")
+                verdicts.append("  Its EUBO is lower: from a few copies, these are no true bounds.")
 
         say("Masked copies of the best and the worst, from which their bounds are estimated:")
         draw(best.problem, panels, with_problem=False)

@@ -1,9 +1,11 @@
 """spg.py, copied to an empty folder, runs its demo and the program that docs/training.md shows."""
 
+import builtins
 import os
 import re
 import shutil
 import subprocess
+import symtable
 import sys
 
 import pytest
@@ -59,9 +61,55 @@ def test_its_command_names_what_it_lacks(here):
 
 def test_its_demo_learns_and_writes_nothing(here):
     done = run_alone("sys.dont_write_bytecode = True\nimport spg\nspg.main()", "--demo")
-    before, after = map(float, re.findall(r"([\d.]+)% correct.* \d{6} -> \d{6}", done.stdout))
+    before, after = map(float, re.findall(r"([\d.]+)%", done.stdout + done.stderr))
     assert after > before + 30
     assert os.listdir() == ["spg.py"]
+
+    # Each step reveals one token, and changes no other.
+    steps = re.findall(r"(?m)^ +([\d#]{6})$", done.stdout)
+    assert [step.count("#") for step in steps] == [5, 4, 3, 2, 1, 0]
+    assert all(re.fullmatch(step.replace("#", "."), steps[-1]) for step in steps)
+
+    # The group has signal, and its figures are those of the answers beside them.
+    digits = re.search(r"to (\d{6})", done.stdout)[1]
+    group = [line.split() for line in done.stdout.splitlines() if re.match(r" +\d{6} ", line)]
+    rewards = [list(answer) == sorted(digits) for answer, *_ in group]
+    assert len(rewards) == 6 and len(set(rewards)) == 2
+    for wanted, (answer, reward, advantage, _, _, *copies) in zip(rewards, group):
+        assert float(reward) == wanted
+        assert float(advantage) == pytest.approx(wanted - sum(rewards) / 6, abs=0.005)
+        assert len(copies) == 2
+        assert all(re.fullmatch(copy.replace("#", "."), answer) for copy in copies)
+
+
+def test_the_demo_returns_the_scores_that_it_prints(monkeypatch, capsys):
+    monkeypatch.setattr(spg.Sorting, "grade", lambda _, problem, text: (0, text[0] < "3"))
+    before, after = spg.demo(warm_steps=30, rounds=1)
+    assert 0 < before < 1
+    assert re.findall(r"[\d.]+%", capsys.readouterr().out) == [f"{before:.1%}", f"{after:.1%}"]
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [("cache", True), ("denoise_steps", 3), ("lr_warmup", 5), ("gen_length", 8), ("gen_length", 4)],
+)
+def test_the_demo_refuses_a_setting_that_it_cannot_obey(name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        spg.demo(**{name: value})
+
+
+def test_part_one_is_short_and_needs_only_the_tiny_model_of_part_two():
+    one, two = (ROOT / "spg.py").read_text("utf-8").split("\n# ==== PART II")
+    assert len(one.splitlines()) <= 450
+
+    # Every name that a function takes from outside itself is a global or a builtin.
+    tables = [symtable.symtable(one, "spg.py", "exec")]
+    for table in tables:
+        tables += table.get_children()
+    used = {s.get_name() for table in tables for s in table.get_symbols() if s.is_global()}
+    of_part_two = set(symtable.symtable(two.partition("\n")[2], "spg.py", "exec").get_identifiers())
+    of_part_one = {s.get_name() for s in tables[0].get_symbols() if s.is_local()}
+    assert used & of_part_two - of_part_one - set(dir(builtins)) == {"tiny_model", "TinyTokenizer"}
 
 
 def test_the_demo_goes_with_no_other_flag(monkeypatch):

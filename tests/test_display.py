@@ -133,7 +133,7 @@ def test_validation_is_shown_and_a_low_eubo_is_explained(tmp_path, capsys):
     said = capsys.readouterr().out
     for row in lines(tmp_path / "a/metrics.jsonl")[1::2]:
         assert re.search(rf"\b{row['round']}\b.* {row['validation_accuracy']:.1%}.*valid", said)
-    assert said.count("constant") == 2
+    assert said.count("no true bounds") == 2
 
 
 def test_pieces_keep_the_spaces_that_a_tokenizer_puts_between_words():

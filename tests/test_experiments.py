@@ -3,6 +3,7 @@
 import json
 import math
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -223,7 +224,7 @@ def test_the_two_block_runs_keep_the_steps_of_the_laptop_run_s_test():
     assert (summary["settings"]["denoise_steps"], summary["settings"]["eval_steps"]) == (8, 20)
 
 
-def test_the_sorting_study_tunes_apart_from_its_test_and_runs_what_the_demo_does(
+def test_the_sorting_study_tunes_apart_from_its_test_and_shares_its_warm_starts(
     monkeypatch, capsys
 ):
     monkeypatch.setattr(claims, "VARIANTS", ["spg", "elbo"])
@@ -248,11 +249,19 @@ def test_the_sorting_study_tunes_apart_from_its_test_and_runs_what_the_demo_does
     for settings, problems, _ in tests:
         assert problems == test if settings.seed == 0 else not any(p in test for p in problems)
 
-    # The second time nothing is left to run, so the last two tests are the demo's own.
+    # The second time nothing is left to run, so the last two tests are those of a plain run.
     start, of_spg, _ = [weights for *_, weights in tests[-3:]]
     count = len(tests)
     ablate.ablate(runner, ["sorting"], most_seeds=1)
-    spg.demo(warm_steps=150, rounds=3, lr=4e-4)
+    task = spg.Sorting()
+    train, _ = task.problems()
+    torch.manual_seed(0)
+    recipe = replace(claims.RECIPE, warm_steps=150, rounds=3, lr=4e-4)
+    trainer = spg.Trainer(task, spg.tiny_model(), spg.TinyTokenizer(), recipe)
+    spg.warm_start(trainer, train, task.teacher, peak_lr=3e-3)
+    trainer.evaluate(test, "test")
+    trainer.learn(train)
+    trainer.evaluate(test, "test")
     assert [weights for *_, weights in tests[count:]] == [start, of_spg]
 
 

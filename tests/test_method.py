@@ -1,4 +1,4 @@
-"""The plumbing in parts 3 to 7 of spg.py, on the toy. The method's claims are in test_spg.py."""
+"""The plumbing in Part II of spg.py, on the toy. The method's claims are in test_spg.py."""
 
 import math
 from collections import Counter
