@@ -6,11 +6,12 @@ reveals tokens step by step, in no fixed order.
 We want to train it as REINFORCE does: sample answers, reward them, and raise the log-probability
 log pi(x) of the good ones while lowering that of the bad ones. But pi(x) takes in every order that
 could have revealed x, so we cannot compute it. What we can do is mask x again, and see how well
-the model restores it. That gives two stand-ins for log pi: the evidence lower bound (ELBO) and
-the evidence upper bound (EUBO). SPG builds three ideas on them.
+the model restores it. That gives a floor under log pi, the evidence lower bound (ELBO). But
+lowering a floor need not lower what stands on it. So SPG adds the evidence upper bound (EUBO),
+which despite its name is only a multiple of a ceiling. SPG has three ideas:
 
     The sandwich    raises the ELBO of good answers, and lowers the EUBO of bad ones
-    The mixture     blends some ELBO into that EUBO, to steady its gradient
+    The mixture     blends some ELBO into that EUBO, whose gradient is noisy
     Block masks     estimate both on half-written text, like that which the sampler meets
 
 PART I is the whole algorithm, in its plainest form. Start `python spg.py --demo`, and read on.
@@ -39,10 +40,10 @@ def predict(model: Any, prompts: Tensor, x: Tensor) -> Tensor:
     """The log-probability of every token, at each place of x. x (rows, n) -> (rows, n, V)"""
     model.eval()  # Dropout would only add noise.
     ids = torch.cat([prompts, x], dim=-1).to(next(model.parameters()).device)
-    may_read = torch.ones_like(ids, dtype=torch.bool)
+    is_real = torch.ones_like(ids, dtype=torch.bool)  # No token is padding.
     rows = torch.arange(len(x))[:, None]
-    columns_of_x = prompts.shape[1] + torch.arange(x.shape[1])
-    logits = model(ids, may_read, (rows, columns_of_x))
+    columns = prompts.shape[1] + torch.arange(x.shape[1])  # where x stands in ids
+    logits = model(ids, is_real, (rows, columns))  # It gives logits at just those places.
     return logits.log_softmax(dim=-1).cpu()
 
 
@@ -88,34 +89,19 @@ def sample(
 #     ELBO = sum_i E[ log p_i ]                   a mean of logs: the worst orders drag it down
 #     EUBO = sum_i log E[ p_i^beta ] / beta       the log of a mean: the best orders hold it up
 #
-# WHY TWO? Take a bad x of two tokens, which the model mostly writes in one order. With beta = 1.5:
+# WHY TWO? Take a bad x of two tokens, which one order often produces and the other hardly ever.
+# Here are two ways to obey a penalty on it, with beta = 1.5:
 #
-#                                  p_1, p_2 in the     p_1, p_2 in the
-#                                  usual order         rare order          pi       ELBO     EUBO
-#     at first                     0.9, 0.9            0.1, 0.1            0.410    -2.41    -1.09
-#     the rare order is spoilt     0.9, 0.9            0.01, 0.01          0.405    -4.71    -1.13
-#     the usual order is spoilt    0.5, 0.5            0.1, 0.1            0.130    -3.00    -2.20
+#                                p_1, p_2 in the   p_1, p_2 in the
+#                                good order        poor order        pi      log pi   ELBO    EUBO
+#     at first                   0.9, 0.9          0.1, 0.1          0.410   -0.89    -2.41   -1.09
+#     spoil the poor order       0.9, 0.9          0.01, 0.01        0.405   -0.90    -4.71   -1.13
+#     spoil the good order       0.5, 0.5          0.1, 0.1          0.130   -2.04    -3.00   -2.20
 #
-# Told to lower the ELBO, the model can spoil the rare order without end, and write x about as often
-# as before. That hardly moves the EUBO. The gradients say the same. In the first row, the ELBO's
-# slopes in a token's two log p are 0.5 and 0.5. The EUBO's go by p^beta, and are 0.96 and 0.04,
-# close to those of log pi, 0.99 and 0.01.
-#
-# The EUBO can be fooled too, since it lets each token pick its own best order. If the orders give
-# 0.9, 0.1 and 0.1, 0.9, it is still -1.09, with pi = 0.09. With 0.4 for all four it falls to -1.83,
-# and yet pi rises to 0.16.
-#
-# WHY "BOUNDS"? The log of a mean is at least the mean of the logs, which gives the floor. A product
-# of n numbers is at most the mean of their n-th powers. Apply that to the numbers
-# p_i / E[ p_i^n ]^(1/n), and take E, to get the ceiling (Hoelder's inequality):
-#
-#     ELBO  <=  log pi  <=  sum_i log E[ p_i^n ] / n  <=  (beta / n) EUBO       if 0 < beta <= n
-#
-# The last step holds as p^n <= p^beta. We keep beta small, since a few samples cannot estimate
-# E[ p^256 ]. Then only that multiple of the EUBO is a ceiling, and a loose one: for 256 tokens with
-# p = 0.5 it is -1.04, where log pi is -177. So lowering the EUBO far enough must lower pi, but a
-# small step need not. (The paper's Theorem 1 adds a constant in place of our factor. That is loose
-# too: counting the orders gives n log(n!) / beta, which is 199,000 nats at that length.)
+# Spoiling the poor order is a cheat. It sinks the ELBO without end, and leaves pi almost alone. The
+# EUBO follows log pi instead. That is the lesson, and it lies in the gradient. In the top row, the
+# slope of log pi is 0.99 in a token's log p under the good order, and 0.01 under the poor one. The
+# EUBO's slopes go by p^beta, and are 0.96 and 0.04. The ELBO's are 0.5 and 0.5.
 #
 # FROM ORDERS TO MASKS. All that p_i depends on is which tokens are still masked at its turn. In the
 # six orders of abc, the token a meets ### twice, #b# once, ##c once, and #bc twice. For any n, the
@@ -126,11 +112,13 @@ def sample(
 #     E[ f(p_i) ]  =  the mean over masks of:  w f(p_i) if token i is masked, and else 0
 #
 # For example, we draw #b# with chance 1/3 * 1/3. Times w = 3/2 that is 1/6, as among the orders.
-# The code takes that mean over m masked *copies* of x, and gives each bound per token, from
-#
-#     logp        (m, rows, n)    log p_i: how well the model restores token i in each copy
-#     is_masked   (m, rows, n)    whether that copy masks token i
-#     is_valid    (rows, n)       all True, until Part II lets an answer end early
+# The code takes that mean over m masked *copies* of x, and gives each bound per token. It needs:
+
+Copies = tuple[
+    Tensor,  # logp (m, rows, n): log p_i, or how well the model restores token i in each copy
+    Tensor,  # is_masked (m, rows, n): whether that copy masks token i
+    Tensor,  # is_valid (rows, n): all True, until Part II lets an answer end early
+]
 
 
 def mean_where(values: Tensor, is_counted: Tensor) -> Tensor:
@@ -164,6 +152,20 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     return mean_where(log_mean, is_scored.any(dim=0)) / beta
 
 
+# THE FINE PRINT. The log of a mean is at least the mean of the logs, which gives the floor. And a
+# product of n numbers is at most the mean of their n-th powers. Apply that to the numbers
+# p_i / E[ p_i^n ]^(1/n), and take E, to get a ceiling (Hoelder's inequality):
+#
+#     ELBO  <=  log pi  <=  sum_i log E[ p_i^n ] / n  <=  (beta / n) EUBO       if 0 < beta <= n
+#
+# The last step holds as p^n <= p^beta. We keep beta small, as a few samples cannot estimate
+# E[ p^256 ]. So the EUBO itself may lie below log pi, as in the table, and the ceiling is loose:
+# -1.04 for 256 tokens with p = 0.5, where log pi is -177. So is the paper's, which adds a constant
+# to the EUBO (Theorem 1). And the EUBO can be fooled too, as each token picks its own best order.
+# From 0.9, 0.1 in one order and 0.1, 0.9 in the other, go to 0.4 for all: it falls, and pi rises.
+# Our estimate from two copies is no proved bound at all, and may be above 0 or below the ELBO.
+# So trust the EUBO as a better aim for a penalty, and not as a guarantee.
+
 # ---- 3. The maskers ----
 # A masker gives m masks for one answer. Each is a list of `length` flags, and True means masked.
 
@@ -173,11 +175,6 @@ def mask_some(rng: Random, length: int) -> list[bool]:
     how_many = rng.randint(1, length)
     chosen = set(rng.sample(range(length), how_many))
     return [i in chosen for i in range(length)]
-
-
-def mask_lightly(rng: Random, length: int, light: float) -> list[bool]:
-    """Mask each token with the small chance `light`."""
-    return [rng.random() < light for _ in range(length)]
 
 
 def random_masks(
@@ -195,12 +192,11 @@ def block_masks(
         earlier blocks      the chosen block    later blocks
         abcd e#gh           #j##                #### ####
 
-    Random masks let the model restore a token from later blocks, which the sampler never sees.
-    These do not. The small chance `light` of a hole in an earlier block is only a regulariser.
+    Random masks would let the model restore the chosen block from later ones, which the sampler
+    never can. Earlier blocks get holes with the small chance `light`, to vary the context.
 
-    Like the authors, we keep w = n / k, though it was derived for random masks, and we score the
-    later blocks, though the sampler would not write them yet. Nothing proves that harmless. And
-    the log of a mean of two copies is biased. So what we train on is no proved bound at all.
+    Like the authors, we score every masked token, and keep the w that was derived for random masks.
+    So the ELBO counts late blocks most. No proof covers these masks, but they won the paper's test.
     """
     # The copies take turns through the shuffled blocks, so they differ while there are enough.
     starts = list(range(0, length, block_length))
@@ -210,7 +206,7 @@ def block_masks(
     for copy in range(m):
         start = starts[copy % len(starts)]
         end = min(start + block_length, length)
-        earlier = mask_lightly(rng, start, light)
+        earlier = [rng.random() < light for _ in range(start)]
         chosen = mask_some(rng, end - start)
         later = [True] * (length - end)
         copies.append(earlier + chosen + later)
@@ -233,10 +229,11 @@ def sandwich(
 ) -> Tensor:
     """Eq. 4, with the ELBO for log pi where A >= 0, and the mixture where A < 0. All are (rows,).
 
-    With a true floor and ceiling, A * bound <= A * log pi for either sign of A. So with omega = 1
-    this is modelled on a floor under Eq. 4 (Eq. 5). But the EUBO's gradient rests on a token's
-    best copy, which is noisy, and the ELBO's uses all. So we mix them (Eq. 8). At omega = 0 only
-    the ELBO is left, and the model is free to cheat as in the table.
+    With a true floor and ceiling, A * bound <= A * log pi for either sign of A, so raising it
+    raises a floor under Eq. 4 (Eq. 5). But the EUBO shares a token's gradient among its copies by
+    w p^beta, which swings with the luck of the masks. The ELBO's shares do not depend on p, and
+    the paper finds a mixture steadier (Eq. 8). The price is some of the cheat: the poor order's
+    slope in our table is 0.04 at omega = 1, 0.27 at omega = 0.5, and the ELBO's 0.5 at omega = 0.
     """
     mixture = omega * upper + (1 - omega) * lower
     bound = torch.where(advantages >= 0, lower, mixture)
@@ -264,17 +261,19 @@ def sandwich_loss(
 class Method:
     """The settings. The defaults are the paper's, for a model of 8 billion weights."""
 
+    # SPG's own. The bounds differ mainly on the tokens that several copies mask.
+    copies: int = 2  # m. Each costs a pass, and with one the two bounds have the same gradient.
+    beta: float = 1.5  # The higher, the more the EUBO goes by the copy that restores a token best.
+    omega: float = 0.5  # the EUBO's share of the mixture: halfway between the cheat and the noise
+    light_masking: float = 0.15  # the chance of a hole in the prompt or an earlier block
+
     gen_length: int = 256  # n
     block_length: int = 32
-    temperature: float = 0.9  # above 0, so that a group's answers differ
+    temperature: float = 0.9  # above 0, since a group teaches nothing unless its rewards differ
     rounds: int = 1500
     prompts: int = 16  # in each round
-    group_size: int = 6  # A group teaches nothing unless its rewards differ.
+    group_size: int = 6
     updates: int = 4  # Sampling is dear, so each batch serves for several optimiser steps.
-    copies: int = 2  # m. Each costs a pass. With one, both bounds have the same gradient.
-    light_masking: float = 0.15  # the chance of a hole in the prompt or an earlier block
-    beta: float = 1.5  # The higher, the more the EUBO goes by a token's best copy.
-    omega: float = 0.5  # the EUBO's share of the mixture
     lr: float = 3e-6
     max_grad_norm: float = 0.2  # so that one freak batch cannot swamp Adam's averages
     adam_betas: tuple[float, float] = (0.9, 0.99)
@@ -283,12 +282,12 @@ class Method:
     seed: int = 0
 
 
-def score_copies(model: Any, prompts: Tensor, x: Tensor, is_masked: Tensor, light: float) -> tuple:
-    """Ask the model what each copy hides. Returns logp, is_masked and is_valid, for the bounds."""
+def score_copies(model: Any, prompts: Tensor, x: Tensor, is_masked: Tensor, light: float) -> Copies:
+    """Ask the model what each copy hides. `light` is the chance of a hole in its prompt."""
     logp = []
     for is_hidden in is_masked:
         copy = x.masked_fill(is_hidden, model.mask_id)
-        holes = torch.rand(prompts.shape) < light  # The prompt gets a few, but is never scored.
+        holes = torch.rand(prompts.shape) < light  # These are never scored.
         predicted = predict(model, prompts.masked_fill(holes, model.mask_id), copy)
         logp.append(predicted.gather(-1, x[..., None]).squeeze(-1))  # that of the true tokens
     return torch.stack(logp), is_masked, torch.ones_like(x, dtype=torch.bool)
@@ -296,14 +295,14 @@ def score_copies(model: Any, prompts: Tensor, x: Tensor, is_masked: Tensor, ligh
 
 def mask_and_score(
     model: Any, prompts: Tensor, x: Tensor, s: Method, rng: Random, masker: Callable = block_masks
-) -> tuple:
+) -> Copies:
     """Score m masked copies of each answer. To try an idea, give `learn` a function like this."""
     masks = [masker(rng, s.gen_length, s.copies, s.block_length, s.light_masking) for _ in x]
     is_masked = torch.tensor(masks).transpose(0, 1)  # (m, rows, n)
     return score_copies(model, prompts, x, is_masked, s.light_masking)
 
 
-def attempt(model: Any, task: Any, problems: list[dict], s: Method) -> tuple:
+def attempt(model: Any, task: Any, problems: list[dict], s: Method) -> tuple[Tensor, ...]:
     """Answer each problem, and grade the text. Returns prompts, x and rewards, with a row each."""
     prompts = encode([task.prompt(problem) for problem in problems])
     x = sample(model, prompts, s.gen_length, s.block_length, s.temperature)
@@ -311,23 +310,22 @@ def attempt(model: Any, task: Any, problems: list[dict], s: Method) -> tuple:
     return prompts, x, torch.tensor(rewards, dtype=torch.float32)
 
 
-def learn(
-    model: Any, task: Any, problems: list[dict], s: Method, score: Callable = mask_and_score
-) -> None:
-    """The paper's Algorithm 1. It trains the model in place."""
+@torch.enable_grad()
+def learn(model: Any, task: Any, train: list, s: Method, score: Callable = mask_and_score) -> None:
+    """The paper's Algorithm 1. It trains the model in place, on the problems in `train`."""
     rng = Random(s.seed)
     torch.manual_seed(s.seed)
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights, s.lr, s.adam_betas, weight_decay=s.weight_decay)
     for _ in range(s.rounds):
         # Sample a group of answers to each of a few problems, and compare their rewards.
-        drawn = rng.choices(problems, k=s.prompts)
+        drawn = rng.choices(train, k=s.prompts)
         repeated = [problem for problem in drawn for _ in range(s.group_size)]
         prompts, x, rewards = attempt(model, task, repeated, s)
         advantages = group_advantages(rewards.view(s.prompts, s.group_size)).flatten()
 
-        # Take a few steps, each with fresh masks. They are small, so the model stays close to the
-        # one that sampled, and SPG does without PPO's correction for the difference.
+        # Take a few steps, each with fresh masks. After the first, the model is not quite the one
+        # that sampled. PPO corrects for that, where SPG relies on the steps being few and small.
         for _ in range(s.updates):
             logp, is_masked, is_valid = score(model, prompts, x, s, rng)
             loss = sandwich_loss(logp, is_masked, is_valid, advantages, s.beta, s.omega)
@@ -341,9 +339,9 @@ def learn(
 # A tiny model learns to sort six digits upwards. A new one would never earn a reward, so it first
 # imitates a teacher, who mostly sorts downwards. RL then brings out what it can do now and then.
 #
-# On seeds 0 to 9 it starts at 15% correct on average, and ends at 90% with omega = 0, 94% with 0.5
-# and 95% with 1. So easy a task hardly needs the EUBO. On `python spg.py --task sudoku --tiny` the
-# gap is large: over 90% of the puzzles are solved with it, and under 60% without.
+# Over seeds 0 to 9, the mean score rises from 15%. The ELBO alone (omega = 0) takes it to 90%, the
+# mixture to 94%, and the EUBO (omega = 1) to 95%, which halves the errors. The gap is far larger in
+# `python spg.py --task sudoku --tiny`: 92% to 99% on ten seeds, or 18% to 58% with the ELBO alone.
 
 
 class Sorting:
@@ -376,13 +374,14 @@ def decode(row: Tensor) -> str:
     return TinyTokenizer().decode(row.tolist()).replace("<mask>", "#")
 
 
-def pretrain(model: Any, task: Any, problems: list[dict], s: Method) -> None:
+@torch.enable_grad()
+def pretrain(model: Any, task: Any, train: list, s: Method) -> None:
     """Pretraining needs no new loss. It raises the ELBO of given text, under random masks."""
     s = replace(s, copies=1, light_masking=0)
     rng = Random(s.seed)
     optimizer = torch.optim.AdamW(model.parameters())
     for step in range(s.warm_steps):
-        drawn = rng.choices(problems, k=16)
+        drawn = rng.choices(train, k=16)
         prompts = encode([task.prompt(problem) for problem in drawn])
         x = encode([task.teacher(problem, rng) for problem in drawn])
         if x.shape[1] != s.gen_length:
@@ -512,8 +511,8 @@ class Recipe:
     updates: int = flag("method", Method.updates, "mu: optimiser steps per round", 1, 1000)
     seed: int = flag("method", 0, "fixes the prompts, rollouts, masks, and a command's new model")
 
-    # The loss. Beware of raising m. Block masks hide late blocks most, so the ELBO favours those.
-    # With many copies the EUBO counts all alike, so early blocks are punished more than rewarded.
+    # The loss. Beware of raising m. The ELBO counts late blocks most, but with many copies the
+    # EUBO counts all alike. Early blocks are then punished more than they are rewarded.
     copies: int = flag("method", Method.copies, "m: masked copies of each completion", 1, 1000)
     beta: float = flag("method", Method.beta, "the EUBO's exponent", least=1e-6, most=10_000)
     omega: float = flag("method", Method.omega, "the EUBO's share of the mixture", most=1)
@@ -609,6 +608,11 @@ class Update:
 
 # masker(rng, valid tokens, m, block_length, light) -> m lists of flags, as in section 3
 Masker = Callable[[Random, int, int, int, float], list[list[bool]]]
+
+
+def mask_lightly(rng: Random, length: int, light: float) -> list[bool]:
+    """Mask each token with the small chance `light`."""
+    return [rng.random() < light for _ in range(length)]
 
 
 def hide(tokens: list[int], is_masked: list[bool], mask_id: int) -> list[int]:
