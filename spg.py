@@ -8,7 +8,7 @@ log pi(x) of the good ones while lowering that of the bad ones. But pi(x) takes 
 could have revealed x, so we cannot compute it. What we can do is mask x again, and see how well
 the model restores it. That gives a floor under log pi, the evidence lower bound (ELBO). But
 lowering a floor need not lower what stands on it. So SPG adds the evidence upper bound (EUBO),
-which despite its name is only a multiple of a ceiling. SPG has three ideas:
+which comes from a ceiling, and goes by the orders that suit x best. SPG has three ideas:
 
     The sandwich    raises the ELBO of good answers, and lowers the EUBO of bad ones
     The mixture     blends some ELBO into that EUBO, whose gradient is noisy
@@ -98,10 +98,13 @@ def sample(
 #     spoil the poor order       0.9, 0.9          0.01, 0.01        0.405   -0.90    -4.71   -1.13
 #     spoil the good order       0.5, 0.5          0.1, 0.1          0.130   -2.04    -3.00   -2.20
 #
-# Spoiling the poor order is a cheat. It sinks the ELBO without end, and leaves pi almost alone. The
-# EUBO follows log pi instead. That is the lesson, and it lies in the gradient. In the top row, the
-# slope of log pi is 0.99 in a token's log p under the good order, and 0.01 under the poor one. The
-# EUBO's slopes go by p^beta, and are 0.96 and 0.04. The ELBO's are 0.5 and 0.5.
+# Spoiling the poor order is a cheat. It sinks the ELBO without end, and leaves pi and the EUBO
+# almost alone. That is the lesson, and it lies in the gradient. In the top row, the slope of log pi
+# is 0.99 in a token's log p under the good order, and 0.01 under the poor one. The EUBO's slopes go
+# by p^beta, and are 0.96 and 0.04. The ELBO's are 0.5 and 0.5.
+#
+# The EUBO can be fooled too, as each token picks its own best order. Let the orders give 0.9, 0.1
+# and 0.1, 0.9. If all four become 0.4, the EUBO falls, and yet pi rises from 0.09 to 0.16.
 #
 # FROM ORDERS TO MASKS. All that p_i depends on is which tokens are still masked at its turn. In the
 # six orders of abc, the token a meets ### twice, #b# once, ##c once, and #bc twice. For any n, the
@@ -152,19 +155,16 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     return mean_where(log_mean, is_scored.any(dim=0)) / beta
 
 
-# THE FINE PRINT. The log of a mean is at least the mean of the logs, which gives the floor. And a
-# product of n numbers is at most the mean of their n-th powers. Apply that to the numbers
-# p_i / E[ p_i^n ]^(1/n), and take E, to get a ceiling (Hoelder's inequality):
+# ARE THEY BOUNDS? The log of a mean is at least the mean of the logs, so the ELBO is a floor. For a
+# ceiling, note that a product of n numbers is at most the mean of their n-th powers. Apply that to
+# the numbers p_i / E[ p_i^n ]^(1/n), and take E. Then use p^n <= p^beta, for 0 < beta <= n:
 #
-#     ELBO  <=  log pi  <=  sum_i log E[ p_i^n ] / n  <=  (beta / n) EUBO       if 0 < beta <= n
+#     log pi  <=  sum_i log E[ p_i^n ] / n  <=  (beta / n) EUBO
 #
-# The last step holds as p^n <= p^beta. We keep beta small, as a few samples cannot estimate
-# E[ p^256 ]. So the EUBO itself may lie below log pi, as in the table, and the ceiling is loose:
-# -1.04 for 256 tokens with p = 0.5, where log pi is -177. So is the paper's, which adds a constant
-# to the EUBO (Theorem 1). And the EUBO can be fooled too, as each token picks its own best order.
-# From 0.9, 0.1 in one order and 0.1, 0.9 in the other, go to 0.4 for all: it falls, and pi rises.
-# Our estimate from two copies is no proved bound at all, and may be above 0 or below the ELBO.
-# So trust the EUBO as a better aim for a penalty, and not as a guarantee.
+# With beta = n = 256, a few samples could not estimate that. A small beta makes the ceiling loose:
+# -1.04 for 256 tokens with p = 0.5, where log pi is -177. The paper's ceiling, the EUBO plus a
+# constant (Theorem 1), is loose too. And our estimate from two block masks is no proved bound at
+# all. So the bounds tell us where to aim the gradient, and guarantee nothing about a step.
 
 # ---- 3. The maskers ----
 # A masker gives m masks for one answer. Each is a list of `length` flags, and True means masked.
@@ -195,8 +195,8 @@ def block_masks(
     Random masks would let the model restore the chosen block from later ones, which the sampler
     never can. Earlier blocks get holes with the small chance `light`, to vary the context.
 
-    Like the authors, we score every masked token, and keep the w that was derived for random masks.
-    So the ELBO counts late blocks most. No proof covers these masks, but they won the paper's test.
+    The bounds are on all of x, so we score the later blocks too, with the w of random masks. The
+    ELBO then counts late blocks most. No proof covers that, but the paper's runs learnt better.
     """
     # The copies take turns through the shuffled blocks, so they differ while there are enough.
     starts = list(range(0, length, block_length))
@@ -229,11 +229,10 @@ def sandwich(
 ) -> Tensor:
     """Eq. 4, with the ELBO for log pi where A >= 0, and the mixture where A < 0. All are (rows,).
 
-    With a true floor and ceiling, A * bound <= A * log pi for either sign of A, so raising it
-    raises a floor under Eq. 4 (Eq. 5). But the EUBO shares a token's gradient among its copies by
-    w p^beta, which swings with the luck of the masks. The ELBO's shares do not depend on p, and
-    the paper finds a mixture steadier (Eq. 8). The price is some of the cheat: the poor order's
-    slope in our table is 0.04 at omega = 1, 0.27 at omega = 0.5, and the ELBO's 0.5 at omega = 0.
+    Why? If these were true bounds, A * bound <= A * log pi would hold for either sign of A (Eq. 5).
+    And why mix (Eq. 8)? The EUBO shares a token's gradient among its copies by w p^beta, which
+    swings with the luck of the masks, while the ELBO's shares do not depend on p. The paper finds
+    a mixture steadier. But omega = 0.5 only halves the reward for cheating, and 0 leaves all of it.
     """
     mixture = omega * upper + (1 - omega) * lower
     bound = torch.where(advantages >= 0, lower, mixture)
@@ -253,17 +252,18 @@ def sandwich_loss(
 
 
 # ---- 5. The loop ----
-# The 8B run calls the very functions of sections 2 to 4, so editing one changes it too. But it has
-# its own sampler, scoring and loop, in Part II. Editing the plain ones changes only the demo.
+# The 8B run calls these very bounds and maskers, `group_advantages` and `sandwich`, and reads its
+# defaults from `Method`. So editing one of those changes it too. But Part II has its own sampler,
+# scoring and loop: editing `sample`, `sandwich_loss` or a function below changes only the demo.
 
 
 @dataclass
 class Method:
     """The settings. The defaults are the paper's, for a model of 8 billion weights."""
 
-    # SPG's own. The bounds differ mainly on the tokens that several copies mask.
+    # SPG's own. No theory fixes their values.
     copies: int = 2  # m. Each costs a pass, and with one the two bounds have the same gradient.
-    beta: float = 1.5  # The higher, the more the EUBO goes by the copy that restores a token best.
+    beta: float = 1.5  # A higher one gives a tighter ceiling, but rests more on one lucky copy.
     omega: float = 0.5  # the EUBO's share of the mixture: halfway between the cheat and the noise
     light_masking: float = 0.15  # the chance of a hole in the prompt or an earlier block
 
@@ -339,9 +339,11 @@ def learn(model: Any, task: Any, train: list, s: Method, score: Callable = mask_
 # A tiny model learns to sort six digits upwards. A new one would never earn a reward, so it first
 # imitates a teacher, who mostly sorts downwards. RL then brings out what it can do now and then.
 #
-# Over seeds 0 to 9, the mean score rises from 15%. The ELBO alone (omega = 0) takes it to 90%, the
-# mixture to 94%, and the EUBO (omega = 1) to 95%, which halves the errors. The gap is far larger in
-# `python spg.py --task sudoku --tiny`: 92% to 99% on ten seeds, or 18% to 58% with the ELBO alone.
+#     seeds 0 to 9    before      ELBO (omega = 0)    mixture (0.5)    EUBO (1)
+#     mean (range)    15% (8-20)  90% (82-97)         94% (88-96)      95% (90-98)
+#
+# The gap is far larger in `python spg.py --task sudoku --tiny`, where every one of ten seeds solves
+# over 90% of the puzzles, and with the ELBO alone every one solves under 60%.
 
 
 class Sorting:
@@ -420,6 +422,7 @@ def show_group(model: Any, task: Any, problems: list[dict], s: Method) -> None:
         figures = f"{rewards[j]:6.1f} {advantages[j]:+10.2f} {lower[j]:7.2f} {upper[j]:7.2f}"
         copies = [decode(row.masked_fill(mask, model.mask_id)) for mask in is_masked[:, j]]
         print(f"    {decode(row)}  {figures} ", *copies)
+    print("From so few copies the estimates are rough: an EUBO may be below its ELBO, or above 0.")
 
 
 DEMO = Method(gen_length=6, block_length=2, warm_steps=800, rounds=40, prompts=8, lr=1e-4)
