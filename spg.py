@@ -8,7 +8,7 @@ log pi(x) of the good ones while lowering that of the bad ones. But pi(x) takes 
 could have revealed x, so we cannot compute it. What we can do is mask x again, and see how well
 the model restores it. That gives a floor under log pi, the evidence lower bound (ELBO). But
 lowering a floor need not lower what stands on it. So SPG adds the evidence upper bound (EUBO),
-which comes from a ceiling, and goes by the orders that suit x best. SPG has three ideas:
+which is a ceiling once it is rescaled, and is harder to lower in vain. SPG has three ideas:
 
     The sandwich    raises the ELBO of good answers, and lowers the EUBO of bad ones
     The mixture     blends some ELBO into that EUBO, whose gradient is noisy
@@ -103,8 +103,9 @@ def sample(
 # is 0.99 in a token's log p under the good order, and 0.01 under the poor one. The EUBO's slopes go
 # by p^beta, and are 0.96 and 0.04. The ELBO's are 0.5 and 0.5.
 #
-# The EUBO can be fooled too, as each token picks its own best order. Let the orders give 0.9, 0.1
-# and 0.1, 0.9. If all four become 0.4, the EUBO falls, and yet pi rises from 0.09 to 0.16.
+# The EUBO is not perfect. Here it lies below log pi, and only 3/4 of it is a ceiling, as we will
+# see. And it can be fooled too, as each token picks its own best order. Let the orders give
+# 0.9, 0.1 and 0.1, 0.9. If all four become 0.4, the EUBO falls, and yet pi rises from 0.09 to 0.16.
 #
 # FROM ORDERS TO MASKS. All that p_i depends on is which tokens are still masked at its turn. In the
 # six orders of abc, the token a meets ### twice, #b# once, ##c once, and #bc twice. For any n, the
@@ -162,9 +163,9 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 #     log pi  <=  sum_i log E[ p_i^n ] / n  <=  (beta / n) EUBO
 #
 # With beta = n = 256, a few samples could not estimate that. A small beta makes the ceiling loose:
-# -1.04 for 256 tokens with p = 0.5, where log pi is -177. The paper's ceiling, the EUBO plus a
-# constant (Theorem 1), is loose too. And our estimate from two block masks is no proved bound at
-# all. So the bounds tell us where to aim the gradient, and guarantee nothing about a step.
+# -1.04 for 256 tokens with p = 0.5, where log pi is -177. The paper's Theorem 1 adds a constant
+# instead, which by our count is 199,000 nats there: looser still. And our estimate from two block
+# masks is no proved bound at all. So the bounds aim the gradient, and guarantee nothing of a step.
 
 # ---- 3. The maskers ----
 # A masker gives m masks for one answer. Each is a list of `length` flags, and True means masked.
@@ -195,8 +196,8 @@ def block_masks(
     Random masks would let the model restore the chosen block from later ones, which the sampler
     never can. Earlier blocks get holes with the small chance `light`, to vary the context.
 
-    The bounds are on all of x, so we score the later blocks too, with the w of random masks. The
-    ELBO then counts late blocks most. No proof covers that, but the paper's runs learnt better.
+    The bounds are on all of x, so we score later blocks too, with the w of random masks. The ELBO
+    then counts late blocks most. No proof covers that, but in the paper it beats random masks.
     """
     # The copies take turns through the shuffled blocks, so they differ while there are enough.
     starts = list(range(0, length, block_length))
@@ -229,8 +230,8 @@ def sandwich(
 ) -> Tensor:
     """Eq. 4, with the ELBO for log pi where A >= 0, and the mixture where A < 0. All are (rows,).
 
-    Why? If these were true bounds, A * bound <= A * log pi would hold for either sign of A (Eq. 5).
-    And why mix (Eq. 8)? The EUBO shares a token's gradient among its copies by w p^beta, which
+    With omega = 1 and true bounds, A * bound <= A * log pi would hold for either sign of A (Eq. 5).
+    Why mix, then (Eq. 8)? The EUBO shares a token's gradient among its copies by w p^beta, which
     swings with the luck of the masks, while the ELBO's shares do not depend on p. The paper finds
     a mixture steadier. But omega = 0.5 only halves the reward for cheating, and 0 leaves all of it.
     """
@@ -252,9 +253,8 @@ def sandwich_loss(
 
 
 # ---- 5. The loop ----
-# The 8B run calls these very bounds and maskers, `group_advantages` and `sandwich`, and reads its
-# defaults from `Method`. So editing one of those changes it too. But Part II has its own sampler,
-# scoring and loop: editing `sample`, `sandwich_loss` or a function below changes only the demo.
+# The 8B run shares the bounds, the maskers, `group_advantages`, `sandwich` and `Method`'s values.
+# It has its own sampler, scoring and loop, so editing any other function changes only the demo.
 
 
 @dataclass
@@ -263,7 +263,7 @@ class Method:
 
     # SPG's own. No theory fixes their values.
     copies: int = 2  # m. Each costs a pass, and with one the two bounds have the same gradient.
-    beta: float = 1.5  # A higher one gives a tighter ceiling, but rests more on one lucky copy.
+    beta: float = 1.5  # The higher, the more the EUBO goes by a token's best copy, or its luckiest.
     omega: float = 0.5  # the EUBO's share of the mixture: halfway between the cheat and the noise
     light_masking: float = 0.15  # the chance of a hole in the prompt or an earlier block
 
@@ -422,7 +422,7 @@ def show_group(model: Any, task: Any, problems: list[dict], s: Method) -> None:
         figures = f"{rewards[j]:6.1f} {advantages[j]:+10.2f} {lower[j]:7.2f} {upper[j]:7.2f}"
         copies = [decode(row.masked_fill(mask, model.mask_id)) for mask in is_masked[:, j]]
         print(f"    {decode(row)}  {figures} ", *copies)
-    print("From so few copies the estimates are rough: an EUBO may be below its ELBO, or above 0.")
+    print("These estimates are no true bounds, so an EUBO may be below its ELBO, or above 0.")
 
 
 DEMO = Method(gen_length=6, block_length=2, warm_steps=800, rounds=40, prompts=8, lr=1e-4)
