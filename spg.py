@@ -456,7 +456,7 @@ def demo(model: Any = None, **changes: Any) -> tuple[float, float]:
 #     11. The model      LLaDA-8B, its LoRA adapter, and the tiny model
 #     12. The command    `python spg.py --task sudoku`. Only this section needs our other files
 #
-# test_spg.py holds each of those pairs but the last to the same results. Here is how they differ:
+# test_spg.py holds the two losses, samplers and loops to the same results. Here is how they differ:
 #
 #   - The sampler reveals several tokens in a step.
 #   - An answer, now called a *completion*, has L places, but ends at its first end-of-sequence
@@ -507,7 +507,6 @@ def flag(section: str, default: Any, help: str, least: float = 0, most: float = 
 class Recipe:
     """`Method`'s settings, and those of a long run. The letters g, mu, m, L, B are the paper's."""
 
-    # The rounds.
     rounds: int = flag("run", Method.rounds, "batches of rollouts to learn from", least=1, most=1e7)
     prompts: int = flag("method", Method.prompts, "prompts per round", least=1, most=10_000)
     group_size: int = flag("method", Method.group_size, "g: completions per prompt", 2, 1000)
@@ -550,13 +549,11 @@ class Recipe:
 
 # ---- 8. The loss ----
 
+Problem = dict[str, Any]  # whatever a task needs to know, such as a question and its answer
+
 
 class Model(Protocol):
-    """A masked diffusion model. It is a torch module, and this is all that the method needs.
-
-    Its attention looks both ways, and its logits at i are for the token at i.
-    It may also offer `with_cache` (section 11), which only speeds up the sampler.
-    """
+    """What the method needs of a torch module. For --cache it also needs `with_cache`."""
 
     mask_id: int
     eos_id: int
@@ -577,9 +574,6 @@ class Model(Protocol):
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
 
     def eval(self) -> Any: ...
-
-
-Problem = dict[str, Any]  # whatever a task needs to know, such as a question and its answer
 
 
 @dataclass
@@ -609,8 +603,12 @@ class Update:
     total_completions: int  # for losses that average over completions instead
 
 
-# masker(rng, valid tokens, m, block_length, light) -> m lists of flags, as in section 3
-Masker = Callable[[Random, int, int, int, float], list[list[bool]]]
+# You can train with any functions of these kinds. A loss returns its part of the update's loss, and
+# statistics to log, each of shape (N,).
+LossValue = tuple[Tensor, dict[str, Tensor]]
+Loss = Callable[[Model, list[Completion], Update], LossValue]  # like `spg_loss`
+Masker = Callable[[Random, int, int, int, float], list[list[bool]]]  # like `block_masks`
+Advantage = Callable[[Tensor], Tensor]  # like `group_advantages`
 
 
 def mask_lightly(rng: Random, length: int, light: float) -> list[bool]:
@@ -631,13 +629,7 @@ def pad_right(rows: list[list], length: int, filler: int, device: torch.device) 
 def lay_out(
     model: Model, prompts: list[list[int]], completions: list[list[int]], L: int
 ) -> tuple[Tensor, Tensor]:
-    """Make the model's input, ids and is_real, with all completions beginning in one column.
-
-        . . a b c   x y # #        . is padding, and # a mask
-        d e f g h   z # # #        each completion is filled out to L with masks
-
-    Both are (rows, T). is_real is False on the padding.
-    """
+    """The model's ids and is_real, (rows, T) each. Padding lines the completions up."""
     device = next(model.parameters()).device
     width = max(len(prompt) for prompt in prompts)
 
@@ -654,9 +646,7 @@ def lay_out(
     return ids, is_real
 
 
-def masked_logp(
-    model: Model, batch: list[Completion], update: Update, masker: Masker
-) -> tuple[Tensor, Tensor, Tensor]:
+def masked_logp(model: Model, batch: list[Completion], update: Update, masker: Masker) -> Copies:
     """Mask, predict, pick out. Returns logp, is_masked and is_valid, as the bounds take them."""
     s = update.settings
     m = s.copies
@@ -696,17 +686,13 @@ def masked_logp(
     columns = prompt_width + position
     logits = model(ids, is_real, (rows, columns))  # (scored tokens, V)
 
-    # Pick out the true tokens: the cross-entropy is minus their log-probability.
+    # The cross-entropy is minus the true token's log-probability.
     true_tokens = truth[completion_number, position]
     logp = torch.zeros(is_scored.shape, device=ids.device)
     logp[is_scored] = -F.cross_entropy(logits.float(), true_tokens, reduction="none")
 
     # The bounds want the copies first: (N, m, L) -> (m, N, L).
     return logp.transpose(0, 1), is_masked.transpose(0, 1), is_valid
-
-
-# A loss returns its part of the update's loss, and statistics to log, each of shape (N,).
-LossValue = tuple[Tensor, dict[str, Tensor]]
 
 
 def spg_loss(
@@ -732,11 +718,6 @@ def spg_loss(
     # cut into parts. Departure: the authors' code divides each part by its own tokens.
     loss = -objective / update.total_tokens
     return loss, {"elbo": lower, "eubo": upper}
-
-
-# You can train with any other function like `spg_loss`, or like `group_advantages`.
-Loss = Callable[[Model, list[Completion], Update], LossValue]
-Advantage = Callable[[Tensor], Tensor]
 
 
 # ---- 9. The sampler ----
@@ -800,7 +781,6 @@ def write_block(
         # Predict. `rows` broadcasts against `unfilled`, so each row is asked about its own places.
         logits = predict(ids, is_real, (rows, block.start + unfilled))  # (N, k, V)
 
-        # Draw a guess for each place.
         pairs = uniforms[rows, step, unfilled]  # (N, k, 2)
         for_token, for_order = pairs.unbind(dim=-1)
         guesses, confidence = draw(logits, temperature, for_token, model.mask_id)
@@ -811,7 +791,7 @@ def write_block(
         unfilled = unfilled[rows, order]
         guesses = guesses[rows, order]
 
-        # Keep this step's share. The others are thrown away, to be guessed with more context.
+        # Keep this step's share of them.
         share = math.ceil(unfilled.shape[1] / (block_steps - step))
         kept = unfilled[:, :share]
         ids[rows, block.start + kept] = guesses[:, :share]
@@ -847,7 +827,6 @@ def generate(
     L = gen_length
     block_steps = steps_per_block(L, denoise_steps, block_length)
 
-    # Each row starts as its prompt, followed by L masks.
     ids, is_real = lay_out(model, prompts, [[] for _ in prompts], L)  # (N, T)
     prompt_width = ids.shape[1] - L
 
@@ -1000,9 +979,8 @@ def round_metrics(batch: list[Completion], stats: Stats, g: int) -> dict[str, An
 
 def adamw(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
     """The paper's optimiser. Each update sets its rate."""
-    return torch.optim.AdamW(
-        weights.values(), betas=Method.adam_betas, weight_decay=Method.weight_decay, fused=True
-    )
+    group = {"params": list(weights.values()), "weight_decay": Method.weight_decay}
+    return torch.optim.AdamW([group], betas=Method.adam_betas, fused=True)
 
 
 def learning_rate(s: Recipe, round: int, number: int) -> float:
@@ -1027,10 +1005,7 @@ def endless(problems: list[Problem], seed: int) -> Iterator[Problem]:
 
 @dataclass
 class Trainer:
-    """Algorithm 1. It trains the model's weights in place.
-
-    Every random draw is seeded by its place in the run, so a run can go on from any round.
-    """
+    """Algorithm 1. It trains the model's weights in place, and can go on from any round."""
 
     task: TaskLike
     model: Model
@@ -1055,6 +1030,10 @@ class Trainer:
 
         self.optimizer = self.make_optimizer(self.weights)
         self.rollouts: list[Completion] = []  # the latest round's, from all ranks
+
+    def check_trainable(self) -> None:
+        if not self.weights:
+            raise ValueError("this model is frozen: to train it, give it an adapter with add_lora")
 
     def begin(self, problem: Problem, index: int) -> Completion:
         """A completion that has only its prompt so far."""
@@ -1089,7 +1068,6 @@ class Trainer:
         s = self.settings
         g = s.group_size
 
-        # Ask each problem g times.
         batch = []
         for number in range(RANK, len(problems), RANKS):
             asked = self.begin(problems[number], index=number * g)
@@ -1102,7 +1080,6 @@ class Trainer:
             seeds = [zlib.crc32(f"rollout {s.seed} {round} {c.index}".encode()) for c in part]
             self.write(part, seeds, is_test=False)
 
-        # Reward.
         for c in batch:
             c.reward, c.is_correct = self.task.grade(c.problem, c.text)
 
@@ -1115,8 +1092,10 @@ class Trainer:
             completion.advantage = advantage
         return batch
 
+    @torch.inference_mode(False)  # This turns autograd on, however a notebook has turned it off.
     def update(self, batch: list[Completion], round: int, number: int, lr: float) -> Stats:
         """Take one optimiser step. Returns statistics for the log."""
+        self.check_trainable()
         s = self.settings
         weights = list(self.weights.values())
         lengths = gather([len(completion.tokens) for completion in batch])
@@ -1153,6 +1132,7 @@ class Trainer:
 
     def run_round(self, problems: list[Problem], round: int) -> dict[str, Any]:
         """Sample one batch and learn from it. Returns the round's metrics."""
+        self.check_trainable()
         s = self.settings
         began = time.perf_counter()
         batch = self.roll_out(problems, round)
@@ -1182,8 +1162,8 @@ class Trainer:
         """Run all the rounds, and return their metrics."""
         return list(self.rounds(problems))
 
-    def evaluate(self, problems: list[Problem], label: str) -> tuple[dict, list[dict]]:
-        """Answer each problem once. Returns the score and the answers."""
+    def evaluate(self, problems: list[Problem], label: str, texts: Sequence[str] = ()) -> tuple:
+        """Answer each problem once, or grade the given `texts`. Returns the score and answers."""
         s = self.settings
         mine = [self.begin(problems[i], index=i) for i in range(RANK, len(problems), RANKS)]
 
@@ -1191,8 +1171,10 @@ class Trainer:
         fitting = [completion for completion in mine if self.fits(completion)]
         parts = cut_to_fit(fitting, s.gen_length, s.rollout_tokens)
         for part in progress(parts, desc=label, leave=False, delay=5):
-            self.write(part, seeds=[c.index for c in part], is_test=True)
+            if not texts:
+                self.write(part, seeds=[c.index for c in part], is_test=True)
             for c in part:
+                c.text = texts[c.index] if texts else c.text
                 c.reward, c.is_correct = self.task.grade(c.problem, c.text)
         batch = sorted(gather(mine), key=lambda completion: completion.index)
 
@@ -1216,10 +1198,7 @@ def warm_start(
     teacher: Callable[[Problem, Random], str],
     peak_lr: float = 1.5e-3,
 ) -> None:
-    """Stand in for pretraining: imitate the answers that `teacher(problem, rng)` demonstrates.
-
-    That raises their ELBO under random masks, which is our own loss with every advantage at 1.
-    """
+    """Pretrain on the answers of `teacher(problem, rng)`: our loss, with every advantage at 1."""
     s = trainer.settings
     L = s.gen_length
 
@@ -1383,6 +1362,7 @@ class Network(nn.Module):
         # That costs one more forward pass than keeping them, and far less memory.
         self.recompute_above = math.inf
         self.lora: dict[str, Any] | None = None  # the adapter's shape, once it has one
+        self.revision = ""  # that of its files, if they came from the Hub
 
         self.wte = nn.Embedding(vocabulary, width)  # the tokens' embeddings
         self.wpe = nn.Embedding(self.context, width) if learn_positions else None
@@ -1493,7 +1473,12 @@ def read_weights(folder: Path, device: Any, dtype: torch.dtype) -> dict[str, Ten
 
     weights = {}
     for file in sorted(files):
-        for name, tensor in safetensors.torch.load_file(folder / file).items():
+        try:
+            tensors = safetensors.torch.load_file(folder / file)
+        except safetensors.SafetensorError as error:
+            fault = f"{folder / file} is cut short, or is a Git LFS pointer"
+            raise ValueError(f"{fault}: fetch it again ({error})") from error
+        for name, tensor in tensors.items():
             weights[name.removeprefix(PREFIX)] = tensor.to(device, dtype)
     return weights
 
@@ -1513,18 +1498,20 @@ def load_llada(
     device: Any = "cpu",
     dtype: torch.dtype = torch.float32,
     keep_template: bool = False,
+    revision: str | None = None,
 ) -> tuple[Network, Any]:
-    """A frozen LLaDA and its tokenizer, from a folder or the Hugging Face Hub.
+    """A frozen LLaDA and its tokenizer, from a folder, or from the Hugging Face Hub's `revision`.
 
     Departure: the authors quantise the base to 4 bits. On a GPU, ours is in bf16.
     """
     from huggingface_hub import snapshot_download
 
     # The small files come first, since we may refuse the model before 16 GB are downloaded.
-    folder = Path(name)
+    folder = Path(os.path.expanduser(name))
     is_on_hub = not folder.is_dir()
     if is_on_hub:
-        folder = Path(snapshot_download(str(name), allow_patterns=["*.json", "*.jinja"]))
+        fetch = partial(snapshot_download, str(name))
+        folder = Path(fetch(revision=revision, allow_patterns=["*.json", "*.jinja"]))
     config = json.loads((folder / "config.json").read_bytes())
     for key, wanted in ARCHITECTURE.items():
         if config.get(key) != wanted:
@@ -1539,7 +1526,8 @@ def load_llada(
         torch.backends.cuda.enable_cudnn_sdp(False)  # It plans each new shape for up to 0.4 s.
 
     if is_on_hub:  # The Hub names the folder after its revision.
-        snapshot_download(str(name), revision=folder.name, allow_patterns="model*.safetensors")
+        model.revision = folder.name
+        fetch(revision=model.revision, allow_patterns="model*.safetensors")
     model.load_state_dict(read_weights(folder, device, dtype), assign=True)
 
     model.requires_grad_(False)
@@ -1635,20 +1623,18 @@ def tiny_model() -> Network:
 
 
 # ---- 12. The command ----
-# A run of days also wants flags, data files and checkpoints. `run_spg` is one such run, in seven
-# steps. There are three ways in:
+# A run of days also wants flags, data files and checkpoints. `run_spg` is one such run, on a `Task`
+# of tasks.py, and `load` gives back what it trained. There are three ways in:
 #
 #     main     python spg.py --task sudoku      or countdown, gsm8k or math: the paper's tasks
 #     train    spg.train(my_task)               the same command, from a script of your own
 #     fit      spg.fit(my_task, rounds=50)      from a notebook, with keywords in place of flags
 #
-# A run takes a `Task` of tasks.py. Besides a prompt and a reward it has data, default settings, and
-# for the tiny model an easier version of itself and a teacher. `load` gives back what it trained.
-#
 # The bookkeeping is in spg_support/, where each file's first line says what it does. It has nothing
 # of the method in it. Each function imports what it needs, so the rest of this file works alone.
 
 if TYPE_CHECKING:
+    from spg_support.checkpoint import State
     from tasks import Task
 
 
@@ -1689,8 +1675,8 @@ class Settings(Recipe):
     ask: str = flag("run", "", "only answer this one problem, step by step")
 
 
-def make_model(s: Settings, lora: dict[str, Any] | None, device: Any) -> tuple[Network, Any]:
-    """The tiny model, or LLaDA with an adapter: of the shape `lora`, if stored weights have one."""
+def make_model(s: Settings, state: "State", device: Any) -> tuple[Network, Any]:
+    """The tiny model, or LLaDA with an adapter. Stored weights fix its revision and shape."""
     from spg_support import failures
 
     if s.tiny:
@@ -1698,26 +1684,18 @@ def make_model(s: Settings, lora: dict[str, Any] | None, device: Any) -> tuple[N
 
     is_on_cpu = torch.device(device).type == "cpu"
     dtype = torch.float32 if is_on_cpu else torch.bfloat16
+    revision = state.revisions.get(s.model)
     with failures.reading(f"--model {s.model}"):
-        model, tokenizer = load_llada(s.model, device, dtype, s.keep_template)
+        model, tokenizer = load_llada(s.model, device, dtype, s.keep_template, revision)
 
-    if lora:
-        add_lora(model, lora["r"], lora["lora_alpha"], lora["target_modules"])
+    if state.lora:
+        add_lora(model, state.lora["r"], state.lora["lora_alpha"], state.lora["target_modules"])
     else:
         add_lora(model, s.lora_rank, s.lora_alpha)
     return model, tokenizer
 
 
-def custom_parts(task: "Task", loss: Loss, advantage: Advantage) -> list[str]:
-    """Name the functions that are not ours. No checkpoint holds code, so --resume demands them."""
-    names = task.own_parts()  # such as "reward"
-    if loss is not spg_loss:
-        names.append("loss")
-    if advantage is not group_advantages:
-        names.append("advantage")
-    return names
-
-
+@torch.inference_mode(False)  # Weights that are made in that mode cannot train.
 def run_spg(
     task: "Task",
     model: Model | None,
@@ -1733,7 +1711,13 @@ def run_spg(
     from spg_support.muon import Muon
     from spg_support.run import Run
 
-    custom = custom_parts(task, loss, advantage)
+    # No checkpoint holds code, so --resume demands the functions that are not ours, by name.
+    custom = task.own_parts()  # such as "reward"
+    if loss is not spg_loss:
+        custom.append("loss")
+    if advantage is not group_advantages:
+        custom.append("advantage")
+
     has_own_model = model is not None
     if s.tiny:
         task = task.for_tiny()  # with prompts and problems that it can manage
@@ -1757,7 +1741,7 @@ def run_spg(
         # 3. Make the model and its trainer, and size the batches by the memory that is left.
         with launch.first_rank_first(), launch.seeded(s.seed):
             if model is None:
-                model, tokenizer = make_model(s, start.lora, device)
+                model, tokenizer = make_model(s, start.state, device)
 
         # `first_group.loss` is our loss, but also notes one group's masked copies, for step 6.
         is_new = RANK == 0 and not start.state.metrics
@@ -1884,7 +1868,7 @@ def load(
     origin = origins.of_run(s, has_own_model)
     if not has_own_model:
         with torch.random.fork_rng(devices=[]):  # Leave the caller's random numbers alone.
-            model, its_tokenizer = make_model(s, origin.state.lora, device or gpu.device_for(s))
+            model, its_tokenizer = make_model(s, origin.state, device or gpu.device_for(s))
         tokenizer = tokenizer or its_tokenizer
     origin.copy_into(model)
     return model.to(device).eval(), tokenizer

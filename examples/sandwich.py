@@ -184,10 +184,11 @@ def draw(elbo_gaps: Tensor, eubo_gaps: Tensor, path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Print and plot the ELBO, log pi and the EUBO.")
-    parser.add_argument("--plot", type=Path, help="where to save the plot [runs/sandwich.png]")
-    path = parser.parse_args(argv).plot
+    parser.add_argument("--plot", help="where to save the plot [runs/sandwich.png]")
+    given = parser.parse_args(argv).plot
+    path = Path(given or "runs/sandwich.png").expanduser()
     can_draw = find_spec("matplotlib") is not None
-    if path and not can_draw:
+    if given and not can_draw:
         sys.exit("error: --plot needs matplotlib: pip install matplotlib")
     torch.set_num_threads(1)  # The tensors are too small to share out.
 
@@ -200,7 +201,7 @@ def main(argv: list[str] | None = None) -> None:
         print("For a plot, run `pip install matplotlib` and then this command again.")
         return
     try:
-        draw(elbo_gaps, eubo_gaps, path or Path("runs/sandwich.png"))
+        draw(elbo_gaps, eubo_gaps, path)
     except (OSError, ValueError) as error:
         sys.exit(f"error: --plot cannot be written: {error}")
 

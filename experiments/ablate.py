@@ -371,7 +371,7 @@ def ablate(runner: Runner, names: list[str], most_seeds: int) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = partial(parser.add_argument, help="[%(default)s]")
-    add("--out", type=Path, default="runs/ablate")
+    add("--out", type=flags.path, default="runs/ablate")
     add("--studies", nargs="+", choices=["sorting", *STUDIES], default=["sorting", *STUDIES])
     add("--workers", type=int, default=os.cpu_count())
     add("--seeds", type=int, choices=range(1, 11), default=10, help="at most so many [10]")

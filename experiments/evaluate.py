@@ -130,7 +130,7 @@ def evaluate(task: Task, s: spg.Settings, tests: list[Test], device: str) -> lis
     data = held_out.load(task, s, start, needs_warm_start=False)
 
     with launch.first_rank_first():
-        model, tokenizer = spg.make_model(s, start.lora, device)
+        model, tokenizer = spg.make_model(s, start.state, device)
     trainer = spg.Trainer(task.with_preamble(data.preamble), model, tokenizer, s)
     start.load_into(trainer)
     if max(test.length for test in tests) >= model.context:

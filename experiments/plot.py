@@ -10,7 +10,7 @@ import argparse
 import json
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -19,7 +19,7 @@ from typing import Any
 import spg
 from experiments.tables import percent, print_header, print_row
 from spg_support import checkpoint, failures, show, stored
-from spg_support.flags import Parser
+from spg_support.flags import Parser, path
 from tasks import TASKS, Problem, read_problems
 
 Curve = dict[int, float]  # by round
@@ -44,12 +44,17 @@ class Log:
 
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]  # empty until the run has ended
+    state: checkpoint.State = field(default_factory=lambda: checkpoint.State({}))
 
     def curve(self, name: str) -> Curve:
-        return {row["round"]: row[name] for row in self.metrics if name in row}
+        curve = {row["round"]: row[name] for row in self.metrics if name in row}
+        if name == "validation_accuracy" and self.state.start_accuracy is not None:
+            return {0: self.state.start_accuracy} | curve
+        return curve
 
     def validations(self) -> list[float]:
-        return list(self.curve("validation_accuracy").values())
+        """Those after the start."""
+        return [share for round, share in self.curve("validation_accuracy").items() if round]
 
 
 def parse_round(row: dict[str, Any]) -> dict[str, Any]:
@@ -59,13 +64,16 @@ def parse_round(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_log(folder: Path) -> Log:
-    metrics = read_problems(folder / "metrics.jsonl", parse_round)
-    path = folder / "summary.json"
-    if not path.exists():
-        return Log(metrics, summary={})
-    with failures.reading(str(path)):
-        summary = json.loads(path.read_bytes())
-        return Log(metrics, {name: summary[name] for name in ("before", "after", "best_round")})
+    log = Log(read_problems(folder / "metrics.jsonl", parse_round), summary={})
+    if (folder / checkpoint.CHECKPOINT).exists():
+        log.state = stored.read_state(folder, str(folder))
+
+    file = folder / "summary.json"
+    if file.exists():
+        with failures.reading(str(file)):
+            summary = json.loads(file.read_bytes())
+            log.summary = {name: summary[name] for name in ("before", "after", "best_round")}
+    return log
 
 
 # ---- The table ----
@@ -77,19 +85,20 @@ def print_runs(logs: dict[str, Log]) -> None:
     print_header("Run", "Rounds", *of_tests, "Lowest validation, %", "Last validation, %")
 
     for label, log in logs.items():
-        tests: list = ["", "not finished", "", "", ""]
+        before = log.summary.get("before", log.state.before)
+        first = percent(before["accuracy"]) if before else ""
+
+        final: list = ["not finished", "", "", ""]
         if log.summary:
-            before = log.summary["before"]
             after = log.summary["after"]
             interval = percent(*after["interval"], between=" to ")
             best_round = log.summary["best_round"] or "the start"
-            scores = [percent(before["accuracy"]), percent(after["accuracy"])]
-            tests = [*scores, interval, after["n"], best_round]
+            final = [percent(after["accuracy"]), interval, after["n"], best_round]
 
         validations = log.validations()
         lowest = percent(min(validations)) if validations else ""
         last = percent(validations[-1]) if validations else ""
-        print_row(label, len(log.metrics), *tests, lowest, last)
+        print_row(label, len(log.metrics), first, *final, lowest, last)
     print()
 
 
@@ -186,8 +195,10 @@ def animate(folder: Path, log: Log, out: Path) -> None:
     """The puzzle that the run ended by showing, as it is denoised before training and after."""
     state, tensors = stored.read(folder, "--animate", with_tensors=True)
     is_tiny_sudoku = state.fixed["--tiny"] and state.fixed["--task"] == "sudoku"
-    if not (is_tiny_sudoku and log.summary and state.steps_before):
-        raise ValueError(f"--animate: {folder} is not a finished run of tiny Sudoku")
+    if not (is_tiny_sudoku and log.summary.get("before") and state.steps_before):
+        raise ValueError(
+            f"--animate: {folder} is not a finished run of tiny Sudoku, with both tests"
+        )
 
     fit = partial(spg.fit, TASKS["sudoku"], from_run=folder)
     answers = read_problems(folder / "generations.jsonl")
@@ -227,8 +238,8 @@ def animate(folder: Path, log: Log, out: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
-    parser.add_argument("--out", type=Path, help="[runs/curves.png, or RUN/denoising.gif]")
+    parser.add_argument("runs", nargs="+", type=path, metavar="RUN", help="a run's folder")
+    parser.add_argument("--out", type=path, help="[runs/curves.png, or RUN/denoising.gif]")
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--panels", nargs="+", choices=PANELS, help="[all]")
     what.add_argument("--animate", action="store_true", help="draw a GIF in place of the curves")

@@ -21,6 +21,10 @@ class Best:
             self.merit = (score["accuracy"], score["reward"])
             overwrite(run.trainer.weights, of_kind(run.tensors, "now"))
 
+            if not run.rounds_done:  # A curve of the validations begins here.
+                run.state.start_accuracy = score["accuracy"]
+                run.save()
+
     def score(self, round: int | None) -> dict[str, float]:
         score, _ = self.run.trainer.evaluate(self.run.data.validation, "validation")
         whose = f"Round {round}" if round else "The start"

@@ -9,14 +9,16 @@ import math
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from tqdm import tqdm
 
 from spg_support.data import Splits
 from spg_support.failures import ways_to_save_memory
@@ -49,6 +51,8 @@ def those_that_fit(trainer: Trainer, problems: list[dict]) -> list[dict]:
 
 def usable_problems(s: Settings, trainer: Trainer, data: Splits) -> list[dict]:
     """The problems to train on. This refuses a model that the settings do not suit."""
+    if data.train:
+        trainer.check_trainable()
     problems = those_that_fit(trainer, data.train)
     if data.train and not problems:
         raise ValueError(f"no training prompt leaves room for --gen-length {s.gen_length}")
@@ -89,6 +93,18 @@ def check_health(trainer: Trainer, rows: list[dict[str, Any]]) -> None:
 
 
 # ---- Before it runs ----
+
+
+@contextmanager
+def counting_passes(trainer: Trainer, work: str) -> Iterator[None]:
+    """One batch of LLaDA's takes minutes, so we show each pass of the model."""
+    bar = tqdm(desc=work, unit=" passes", disable=RANK > 0, leave=False, mininterval=1)
+
+    def count(*_: object) -> None:
+        bar.update()
+
+    with bar, cast(torch.nn.Module, trainer.model).register_forward_pre_hook(count):
+        yield
 
 
 def try_update(trainer: Trainer, batch: list[Completion]) -> float:
@@ -146,13 +162,16 @@ def report_rollouts(trainer: Trainer) -> dict[str, float]:
         say(f"  reward {completion.reward:5.2f}  {excerpt(completion.text)}")
 
     answers = trainer.rollouts
+    reward = fmean(c.reward for c in answers)
     correct = fmean(c.is_correct for c in answers)
     cut_off = fmean(is_cut_off(trainer, c) for c in answers)
     signal = len(with_signal) / len(groups)
+    say(f"Mean reward: {reward:.2f}")
     say(f"Answers that are correct: {correct:.0%} of {len(answers)}")
     say(f"Answers that are cut off at --gen-length {trainer.settings.gen_length}: {cut_off:.0%}")
     say(f"Groups with signal, whose rewards differ: {signal:.0%} of {len(groups)}\n")
-    return {"share_correct": correct, "share_cut_off": cut_off, "share_with_signal": signal}
+    shares = {"share_correct": correct, "share_cut_off": cut_off, "share_with_signal": signal}
+    return {"reward": reward} | shares
 
 
 def report_memory(s: Settings, room: float | None, gather: Callable[[list], list]) -> float | None:
@@ -197,8 +216,8 @@ def report_disk(trainer: Trainer, folder: str) -> float:
     optimizer = sum(tensor.nbytes for state in states for tensor in state.values())
 
     # A checkpoint has the latest weights and the best, and is written beside its predecessor.
-    # Then there is the adapter, or the tiny model's first weights.
-    needed = (2 * (2 * weights + optimizer) + weights) / GIB
+    # So is the adapter, or the tiny model's first weights.
+    needed = 2 * (3 * weights + optimizer) / GIB
 
     out = Path(folder).absolute()
     nearest = next(path for path in [out, *out.parents] if path.exists())
@@ -224,21 +243,25 @@ def check(
     # The run's first groups, exactly as it will sample them: a short round with no updates.
     groups = min(GROUPS, math.ceil(s.prompts / RANKS))
     trainer.settings = replace(s, rounds=1, prompts=groups * RANKS, updates=0)
-    (metrics,) = trainer.learn(problems)
+    with counting_passes(trainer, f"sampling {groups * RANKS} groups"):
+        (metrics,) = trainer.learn(problems)
     figures: dict[str, Any] = report_rollouts(trainer)
 
     # An update on them. The first one also makes the optimiser's state, so we time the second.
     trainer.settings = replace(s, out="")  # A loss may keep files in the run's folder.
     batch = trainer.rollouts[RANK::RANKS]
-    try_update(trainer, batch[:2])
-    a_group = (metrics["seconds"] + s.updates * try_update(trainer, batch)) / groups
+    with counting_passes(trainer, "timing an update"):
+        try_update(trainer, batch[:2])
+        a_group = (metrics["seconds"] + s.updates * try_update(trainer, batch)) / groups
 
     tested = data.test[: TEST_PROBLEMS * RANKS]
     began = time.perf_counter()
-    trainer.evaluate(tested, "timing a test")
+    with counting_passes(trainer, "timing a test"):
+        trainer.evaluate(tested, "test")
     a_problem = (time.perf_counter() - began) / math.ceil(len(tested) / RANKS)
 
-    try_extremes(trainer, problems, data)
+    with counting_passes(trainer, "trying the fullest batches"):
+        try_extremes(trainer, problems, data)
     trainer.settings = s
 
     figures["peak_gib"] = report_memory(s, room, gather)

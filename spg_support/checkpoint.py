@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +23,7 @@ from torch import Tensor
 from spg_support.data import Splits, in_order
 
 CHECKPOINT = "checkpoint.safetensors"
-FORMAT = "3"
+FORMAT = "4"
 DATA = "checksum of the data"  # its key among the fixed settings
 
 
@@ -36,11 +36,14 @@ class State:
     own_code: list[str] | None = None  # the parts, such as "reward", that a program brought
     lora: dict[str, Any] | None = None  # the adapter's shape
     base: str = ""  # the fingerprint of the frozen weights
+    revisions: dict[str, str] = field(default_factory=dict)  # by its Hub id, the base's revision
     seen: list[str] = field(default_factory=list)  # hashes of the problems behind the weights
     seen_all: bool = False  # whether those are known to be all of them
+    only_validated: list[str] | None = None  # those that were never trained on. None if not known
     preambles: dict[str, str] = field(default_factory=dict)  # by task, their worked examples
     before: dict[str, Any] | None = None  # the first test's score. Until then there are no tensors
     steps_before: list | None = None  # how its first problem was denoised
+    start_accuracy: float | None = None  # the starting weights' accuracy on validation
     best_round: int | None = None  # 0 is the start. None until a round has been validated
     metrics: list[dict[str, Any]] = field(default_factory=list)  # a row for each round so far
 
@@ -61,36 +64,75 @@ def drafting(path: Path) -> Iterator[Path]:
     draft = folder / path.name
     try:
         yield draft
-        with open(draft, "r+b") as file:
-            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         shutil.rmtree(folder)  # After a failure it may be gigabytes, on a full disk.
 
 
+def sync(path: Path) -> None:
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
+
+
 def write(path: Path, text: str) -> None:
     with drafting(path) as draft:
         draft.write_bytes(text.encode())
+        sync(draft)
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict | None = None) -> None:
+def write_tensors(
+    path: Path,
+    tensors: dict[str, Tensor],
+    header: dict | None = None,
+    when_ready: Callable = lambda: None,
+) -> None:
+    """`when_ready` is called once the draft is known to be sound, before it replaces the file."""
     packed = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     with drafting(path) as draft:
         try:
             safetensors.torch.save_file(packed, draft, header)
+            sync(draft)
+
+            # safetensors ignores an error from `close`, which is where NFS reports a full quota.
+            found = (header_of(draft), checksum_of_tensors(tensors_in(draft)))
         except safetensors.SafetensorError as error:  # That is how it reports a full disk.
-            raise OSError(str(error)) from error
+            raise OSError(f"{path} could not be written: {error}") from error
+        if found != (header or {}, checksum_of_tensors(sorted(packed.items()))):
+            raise OSError(f"{path} did not read back as it was written: the disk may be full")
 
         # Its file is for the owner alone. Any other new file is as open as a new folder.
         with suppress(OSError):  # Some file systems have no permissions.
             draft.chmod(draft.parent.stat().st_mode & 0o666)
+        when_ready()
 
 
-def save(folder: Path, state: State, tensors: dict[str, Tensor]) -> None:
+def save(
+    folder: Path, state: State, tensors: dict[str, Tensor], when_ready: Callable = lambda: None
+) -> None:
     text = json.dumps(vars(state))
-    sums = [checksum(text), checksum_of_tensors(tensors)]
+    sums = [checksum(text), checksum_of_tensors(sorted(tensors.items()))]
     header = {"format_version": FORMAT, "state": text, "checksum": str(sums)}
-    write_tensors(folder / CHECKPOINT, tensors, header)
+    write_tensors(folder / CHECKPOINT, tensors, header, when_ready)
+
+
+# ---- Reading ----
+
+
+def header_of(path: Path) -> dict[str, str]:
+    with safetensors.safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def tensors_in(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """A copy of each tensor in turn, in the order of their names."""
+    with safetensors.safe_open(path, "pt") as file:
+        names = sorted(file.keys())
+
+    # An open file stays in memory as far as it has been read, so we open it anew for each.
+    for name in names:
+        with safetensors.safe_open(path, "pt") as file:
+            tensor = file.get_tensor(name).clone()
+        yield name, tensor
 
 
 # ---- Checksums and hashes ----
@@ -100,9 +142,9 @@ def checksum(value: Any) -> int:
     return zlib.crc32(ascii(value).encode())
 
 
-def checksum_of_tensors(tensors: dict[str, Tensor]) -> int:
+def checksum_of_tensors(by_name: Iterable[tuple[str, Tensor]]) -> int:
     crc = 0
-    for name, tensor in sorted(tensors.items()):
+    for name, tensor in by_name:
         crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
         crc = zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data, crc)
     return crc

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from spg import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
-OURS = [ROOT / name for name in ("spg.py", "tasks.py", "spg_support", "examples", "experiments")]
+SUPPORT = [ROOT / "spg_support"]
+MACHINERY = [*SUPPORT, ROOT / "spg.py"]
+OURS = [*MACHINERY, ROOT / "tasks.py", ROOT / "examples", ROOT / "experiments"]
 LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 
 
@@ -45,20 +47,23 @@ def lies_in(frame: FrameSummary, places: Sequence[str | Path]) -> bool:
     return any(file.is_relative_to(Path(place).resolve()) for place in places)
 
 
-def with_its_place(error: ValueError) -> str:
-    """Our own refusals speak for themselves. Any other may be a slip, so we say where it is."""
+def last_caller(error: BaseException) -> FrameSummary:
+    """A library only objects to what it was given, so the line that called it tells more."""
     frames = extract_tb(error.__traceback__)
-    culprit = frames[-1]
-
-    # A library only objects to what it was given, so the user's line that called it tells more.
-    # That line may be in the error's cause, as when we report a reward that failed.
-    if error.__cause__:
-        frames += extract_tb(error.__cause__.__traceback__)
     callers = [frame for frame in frames if lies_in(frame, OURS) or not lies_in(frame, LIBRARIES)]
-    if not lies_in(callers[-1], OURS):
-        culprit = callers[-1]
+    return (callers or frames)[-1]
 
-    if lies_in(culprit, OURS):
+
+def with_its_place(error: Exception) -> str:
+    """Our deliberate refusals speak for themselves. Any other may be a slip, so we say where."""
+    culprit = last_caller(error)
+
+    # We may only be passing on the slip of a task, as when we report a reward that failed.
+    cause = error.__cause__
+    if cause and cause.__traceback__ and not lies_in(last_caller(cause), MACHINERY):
+        culprit = last_caller(cause)
+
+    if lies_in(culprit, OURS) and str(culprit.line).startswith("raise "):
         return str(error)
     on_one_line = " ".join(str(error).split())
     return f"{on_one_line} ({culprit.filename}, line {culprit.lineno})"
@@ -102,8 +107,11 @@ def in_one_line(s: Settings) -> Iterator[None]:
         sys.exit(f"error: {with_its_place(error)}")
     except Exception as error:
         s = getattr(error, "spg_settings", s)
-        if isinstance(error, OSError):  # A full disk names no file, so we name the folder.
+        if isinstance(error, OSError) and lies_in(last_caller(error), SUPPORT):
+            # A full disk names no file, so we name the folder.
             sys.exit(f"error: {error}; any checkpoint in --out {s.out} is unharmed")
+        if isinstance(error, OSError):
+            sys.exit(f"error: {with_its_place(error)}")
         if not is_out_of_memory(error):
             raise
         sys.exit(f"error: out of memory; {ways_to_save_memory(s)}")

@@ -10,6 +10,7 @@ import argparse
 import os
 import sys
 from dataclasses import Field, asdict, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
@@ -50,10 +51,21 @@ CHANGEABLE_SECTIONS = ("run", "memory")  # The others decide what a run learns.
 NOT_STORED = ("out", "resume", "eval_only", "check", "ask")  # They belong to one command alone.
 STARTING_POINTS = ("adapter", "from_run", "last", "first")
 DATA_FILES = ("train_data", "eval_data")
+PATHS = ("out", "model", "adapter", "from_run", *DATA_FILES)
 
 
 def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def expanded(settings: dict[str, Any]) -> dict[str, Any]:
+    """Of these settings, the paths, with any ~ spelt out. A shell leaves that of --out=~/a."""
+    return {name: os.path.expanduser(settings[name]) for name in PATHS if name in settings}
+
+
+def path(text: str) -> Path:
+    """The same, as the type of a flag of another program."""
+    return Path(os.path.expanduser(text))
 
 
 # ---- What a checkpoint stores, and what a later run takes from it ----
@@ -64,7 +76,7 @@ def to_store(s: Settings, is_changeable: bool) -> dict[str, Any]:
     stored = {}
     for setting in fields(s):
         value = getattr(s, setting.name)
-        if setting.name in ("model", *DATA_FILES) and value != "paper" and os.path.exists(value):
+        if setting.name in PATHS and value != "paper" and os.path.exists(value):
             value = os.path.abspath(value)  # so that it is found from any working folder
         is_wanted = is_changeable == (setting.metadata["section"] in CHANGEABLE_SECTIONS)
         if is_wanted and setting.name not in NOT_STORED:
@@ -103,7 +115,7 @@ def inherited(
             names = {f.name for f in fields(kind) if f.metadata["section"] in ("model", "sampler")}
         names -= {*STARTING_POINTS, *DATA_FILES}
         if is_same_task and name in tasks:
-            names |= {*DATA_FILES}
+            names |= {file for file in DATA_FILES if as_flag(file) in state.changeable}
 
     taken = {name: stored[name] for name in names}
     return taken | {"task": name} if name in tasks else taken
@@ -173,13 +185,17 @@ def check_obeyed(s: Settings, task: Task, asked: dict[str, Any], has_model: bool
 
 
 def defaults_for(task: Task, is_tiny: bool) -> dict[str, Any]:
-    return TINY_DEFAULTS | task.for_tiny().defaults if is_tiny else task.defaults
+    if not is_tiny:
+        return task.defaults
+    return TINY_DEFAULTS | task.for_tiny().defaults | {"model": "", "adapter": ""}
 
 
 def falls_back_on_tiny() -> bool:
     """Whether a run that names no model gets the tiny one."""
+    gpu.refuse_if_unusable()
+
     # Ranks must all choose alike. Whoever starts several on GPUs wants LLaDA, or to hear why not.
-    if ranks.RANKS > 1 and (torch.cuda.is_available() or gpu.unusable_gpu()):
+    if ranks.RANKS > 1 and torch.cuda.is_available():
         return False
     reason = gpu.why_not_llada()
     if reason:
@@ -208,6 +224,7 @@ def choose(
     """
     if given.get("ask") == "":
         raise ValueError("--ask is blank")
+    given = given | expanded(given)
     stored = inherited(tasks, kind, given)
     asked = {name: value for name, value in given.items() if value != stored.get(name)}
     if "denoise_steps" in asked:  # Whoever changes the steps means it for the tests too.
@@ -227,7 +244,7 @@ def choose(
         chosen["model"] = adapters.read_base(chosen["adapter"]) or defaults.get("model", "")
 
     # Such weights may have trained on the paper's test set, or on our own. We cannot know which.
-    is_left_to_us = defaults.get("eval_data") == "paper" and "eval_data" not in chosen
+    is_left_to_us = task.defaults.get("eval_data") == "paper" and "eval_data" not in chosen
     if is_left_to_us and has_unknown_past(chosen):
         if not chosen.get("ask"):
             choices = "--eval-data paper, --eval-data '' (our generated set) or a file"
@@ -244,6 +261,7 @@ def choose(
 
 def settled(s: Settings, task: Task, has_model: bool, usual_model: str) -> Settings:
     """The settings with which a run begins. A program may have made or changed them itself."""
+    s = replace(s, **expanded(asdict(s)))
     check(s)
     if not (s.resume or s.from_run):
         # Then a setting counts as asked for if it has neither its own default nor the task's.
@@ -286,11 +304,12 @@ def from_keywords(
 
 def for_loading(kind: type[Settings], run: str | os.PathLike, model: object) -> Settings:
     """The settings with which to make a stored run's model again. `model` may name its base."""
-    stored = stored_settings(read_state(os.fspath(run), "spg.load"), kind)
+    folder = os.path.expanduser(run)
+    stored = stored_settings(read_state(folder, "spg.load"), kind)
     if isinstance(model, str | os.PathLike):
-        stored["model"] = os.fspath(model)
+        stored["model"] = os.path.expanduser(model)
     of_model = {name: stored[name] for name in ("model", "tiny", "keep_template")}
-    return kind(**of_model, from_run=os.fspath(run))
+    return kind(**of_model, from_run=folder)
 
 
 # ---- The command line ----

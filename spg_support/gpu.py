@@ -18,7 +18,9 @@ GIB = 2**30
 LLADA_NEEDS_GIB = 21
 
 
-def device_for(s: Settings) -> str:
+def device_for(s: Settings, has_own_model: bool = False) -> str:
+    if not (s.tiny or has_own_model):
+        refuse_if_unusable()
     return "cuda" if torch.cuda.is_available() and not s.tiny else "cpu"
 
 
@@ -39,23 +41,27 @@ def why_not_llada() -> str | None:
     return None
 
 
-def unusable_gpu() -> str | None:
-    """If the driver shows a GPU that torch cannot use, and nobody has hidden it, say so."""
+def refuse_if_unusable() -> None:
+    """Refuse to go on with the CPU, if the driver shows a GPU and nobody has hidden it."""
     if torch.cuda.is_available() or os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
+        return
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listing = subprocess.check_output(command, text=True, timeout=10).splitlines()
     except (OSError, subprocess.SubprocessError):
-        return None
+        return
     if not listing:
-        return None
+        return
 
     if torch.version.cuda is None:
-        cause = "this torch was built without CUDA, as PyPI's for Windows is"
+        cause = "this torch was built without CUDA"
     else:
         cause = f"its driver may be too old for CUDA {torch.version.cuda}"
-    return f"torch cannot use the GPU that nvidia-smi shows ({listing[0]}): {cause}"
+    raise ValueError(
+        f"torch cannot use the GPU that nvidia-smi shows ({listing[0]}): {cause}. Install a build"
+        " of torch for the CUDA version that nvidia-smi prints, from pytorch.org. To use the CPU,"
+        " add --tiny or set CUDA_VISIBLE_DEVICES="
+    )
 
 
 # ---- Batch sizes. `python -m experiments.speed` checks these sums. ----

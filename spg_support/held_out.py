@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from spg_support import stored
-from spg_support.checkpoint import DATA, checksum_of_data, hash_of
+from spg_support.checkpoint import DATA, State, checksum_of_data, hash_of
 from spg_support.data import Splits
 from spg_support.origins import Start
 from spg_support.show import say
@@ -66,6 +66,25 @@ def without_seen(data: Splits, seen: set[str]) -> Splits:
     return replace(data, test=unseen, notes=notes)
 
 
+def without_trained(data: Splits, state: State) -> Splits:
+    """The same, with no validation on what the weights train on, now or in an earlier run."""
+    only_validated = set(state.only_validated or [])
+    trained = set(state.seen) - only_validated
+    trained |= {hash_of(data, problem) for problem in data.train}
+
+    validation = [problem for problem in data.validation if hash_of(data, problem) not in trained]
+    only_validated |= {hash_of(data, problem) for problem in validation}
+    state.only_validated = sorted(only_validated - trained)
+
+    notes = list(data.notes)
+    left_out = len(data.validation) - len(validation)
+    if left_out:
+        notes.append(f"Validation leaves out {left_out} problem(s) that the weights have seen.")
+    if left_out and not validation:
+        notes.append("That leaves none, so this run keeps its last weights.")
+    return replace(data, validation=validation, notes=notes)
+
+
 def load(task: Task, s: Settings, start: Start, needs_warm_start: bool) -> Splits:
     """Read the sets that this run needs, and record in its state what its weights will see."""
     state = start.state
@@ -86,8 +105,15 @@ def load(task: Task, s: Settings, start: Start, needs_warm_start: bool) -> Split
             f" --train-data and --eval-data, or go on from its weights with --from-run {s.out}"
         )
 
+    keeps_validation = start.origin and stored.vouches_for_validation(start.origin.state, data)
     if task.has_preamble and data.preamble:
         data = with_trained_examples(task, data, start, is_training)
+    if not keeps_validation:
+        data = without_trained(data, state)
+
+    if (state.fixed["--adapter"] or state.fixed["--from-run"]) and not state.seen_all:
+        unknown = "These weights have no full record, so we cannot tell what they have seen."
+        data = replace(data, notes=[*data.notes, unknown])
     seen = {hash_of(data, problem) for problem in [*data.train, *data.validation]}
     state.seen = sorted(seen.union(state.seen))
     data = without_seen(data, set(state.seen))

@@ -28,27 +28,39 @@ if TYPE_CHECKING:
     from spg import Settings
 
 LOCK = ".lock"
-EARLY_FILES = (CHECKPOINT, "generations_before.jsonl")  # before round 1 ends
-LATER_FILES = ("metrics.jsonl", "completions", "adapter", "generations.jsonl", "summary.json")
+TEST_FILES = ("generations_before.jsonl", "generations.jsonl", "summary.json")
+RUN_FILES = (CHECKPOINT, "metrics.jsonl", "completions", "adapter", *TEST_FILES)
+
+# How long a rank waits for the others. If one hangs, all the GPUs idle that long.
+PATIENCE = timedelta(hours=1)
+PATIENCE_FOR_A_DOWNLOAD = timedelta(hours=6)
 
 RUN_NUMBERS = itertools.count(1)  # One program may start several runs within a second.
 GENERATOR_LOCK = threading.Lock()
 
 
-def wait_for_all() -> None:
+def wait_for_all(group: dist.ProcessGroup | None = None) -> None:
     """No rank goes on until all have come. Unlike `dist.barrier`, this need not guess a GPU."""
     if RANKS > 1:
-        dist.all_gather_object([None] * RANKS, None)
+        dist.all_gather_object([None] * RANKS, None, group)
 
 
 @contextmanager
 def first_rank_first() -> Iterator[None]:
     """Where a cluster's file locks do not work, ranks that download at once corrupt the cache."""
-    if RANK > 0:
-        wait_for_all()
-    yield
+    if RANKS == 1:
+        yield
+        return
+
+    # Only this group is so patient. It connects on its first use, which must not wait as long.
+    group = dist.new_group(timeout=PATIENCE_FOR_A_DOWNLOAD)
+    wait_for_all(group)
     if RANK == 0:
-        wait_for_all()
+        yield
+    wait_for_all(group)
+    dist.destroy_process_group(group)
+    if RANK > 0:
+        yield
 
 
 def claim_buffers(weights: dict[str, torch.nn.Parameter]) -> None:
@@ -68,21 +80,14 @@ def connected(device: str) -> Iterator[None]:
         yield
         return
 
-    # NCCL's own patience, of 10 minutes, is less than a slow download takes.
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timedelta(hours=6))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=PATIENCE)
     yield
     # We do not get here after a failure, when parting could wait for ever on the other ranks.
     dist.destroy_process_group()
 
 
 def take_device(s: Settings, has_own_model: bool) -> str:
-    unusable = gpu.unusable_gpu()
-    if unusable and RANKS > 1 and not s.tiny:
-        raise ValueError(f"{unusable}; to use the CPU, add --tiny or set CUDA_VISIBLE_DEVICES=")
-    if unusable:
-        say(f"Warning: {unusable}. This run is on the CPU.")
-
-    device = gpu.device_for(s)
+    device = gpu.device_for(s, has_own_model)
     if device == "cuda":
         try:
             torch.cuda.set_device(LOCAL_RANK)
@@ -96,20 +101,20 @@ def take_device(s: Settings, has_own_model: bool) -> str:
 
 
 def refuse_if_used(s: Settings) -> None:
-    """A new run overwrites nothing, but what a run left that failed before its first round."""
+    """A new run overwrites nothing, but what a run left that failed before its first test."""
     folder = Path(s.out)
     if s.from_run and Path(s.from_run).resolve() == folder.resolve():
         raise ValueError(f"--from-run {s.from_run} is also --out: choose another folder")
 
-    names = [*EARLY_FILES, *LATER_FILES]
+    names = [*RUN_FILES]
     advice = "choose another folder"
     if (folder / CHECKPOINT).exists():
         if s.eval_only:
             advice = f"to test its run, pass --from-run {s.out} in place of --out"
-        elif read_state(folder, "--out").metrics or (folder / "metrics.jsonl").exists():
+        elif read_state(folder, "--out").before:
             advice = "add --resume, or choose another folder"
         else:
-            names = [*LATER_FILES]
+            names.remove(CHECKPOINT)
 
     # Taking the lock would empty a file of that name.
     if (folder / LOCK).is_file() and (folder / LOCK).stat().st_size:

@@ -106,10 +106,6 @@ class Start:
     origin: Origin | None
     old_limit: int  # the --eval-limit that a resumed run had
 
-    @property
-    def lora(self) -> dict | None:
-        return self.origin.state.lora if self.origin else None
-
     def load_into(self, trainer: Trainer) -> None:
         """Give the trainer any stored weights. Only a resumed run has an optimiser's state too."""
         if self.origin:
@@ -166,7 +162,10 @@ def start_of(s: Settings, task_name: str, own_code: list[str], has_own_model: bo
     # Weights have seen what their origin has. Of a program's own model, we know nothing.
     is_fresh = not (state.fixed["--adapter"] or state.fixed["--from-run"])
     past = origin.state if origin else State(fixed={})
+    state.lora = past.lora
+    state.revisions = past.revisions | state.revisions
     state.seen = past.seen
+    state.only_validated = past.only_validated
     state.preambles = past.preambles
     state.seen_all = (is_fresh or past.seen_all) and not has_own_model
     return Start(state, tensors, origin, old_limit)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from spg_support import adapters, checkpoint, launch, origins, show
+from spg_support import adapters, checkpoint, launch, origins, show, stored
 from spg_support.check import check_health
 from spg_support.checkpoint import as_kind, of_kind, overwrite, write
 from spg_support.data import Splits
@@ -19,7 +20,7 @@ from spg_support.ranks import RANK, RANKS
 from spg_support.show import say
 
 if TYPE_CHECKING:
-    from spg import Settings, Trainer
+    from spg import Network, Settings, Trainer
 
 MOST_UNSAVED_SECONDS = 600
 
@@ -46,6 +47,8 @@ class Run:
         self.state = start.state
         self.state.lora = getattr(trainer.model, "lora", None)
         self.state.base = origins.fingerprint(trainer.model)
+        if s.model and getattr(trainer.model, "revision", None):
+            self.state.revisions = {s.model: cast("Network", trainer.model).revision}
         self.saved_at = time.monotonic()
 
         # The folder's summary.json and adapter/ are about these rounds.
@@ -76,6 +79,8 @@ class Run:
         """Write a new run's first checkpoint, which has no weights yet."""
         s = self.s
         launch.wait_for_all()  # Every rank has read the checkpoint before the first replaces it.
+        if s.resume and RANK == 0 and not s.check:
+            stored.keep_first_answers(self.folder)
         if not (s.resume or s.eval_only or s.check or s.ask):
             self.save()
 
@@ -86,17 +91,6 @@ class Run:
     def save(self) -> None:
         if RANK > 0:
             return
-        best_round = self.state.best_round
-
-        # A finished run that goes on may find better weights than those which it tested. Then its
-        # summary goes, and a run with no summary has no final answers either.
-        summary = self.folder / "summary.json"
-        if best_round != self.tested_round or not summary.exists():
-            summary.unlink(missing_ok=True)
-            (self.folder / "generations.jsonl").unlink(missing_ok=True)
-        if self.state.lora and best_round != self.adapter_round:
-            adapters.save(self.folder / "adapter", self.state, of_kind(self.tensors, "best"))
-            self.adapter_round = best_round
 
         # Until the first test is over, the weights follow from the settings and need no saving.
         if self.state.before:
@@ -104,8 +98,25 @@ class Run:
                 self.tensors[f"now/{name}"] = weight.data
                 for kind, tensor in self.trainer.optimizer.state[weight].items():
                     self.tensors[f"{kind}/{name}"] = tensor
-        checkpoint.save(self.folder, self.state, self.tensors)
+        checkpoint.save(self.folder, self.state, self.tensors, when_ready=self.save_adapter)
         self.saved_at = time.monotonic()
+
+    def save_adapter(self) -> None:
+        """The drafts come first, so that a full disk changes nothing. The old summary goes next."""
+        best_round = self.state.best_round
+        if self.state.lora and best_round != self.adapter_round:
+            weights = of_kind(self.tensors, "best")
+            adapters.save(self.folder / "adapter", self.state, weights, self.drop_old_summary)
+            self.adapter_round = best_round
+        else:
+            self.drop_old_summary()
+
+    def drop_old_summary(self) -> None:
+        """A finished run that goes on may find better weights than those which it tested."""
+        summary = self.folder / "summary.json"
+        if self.state.best_round != self.tested_round or not summary.exists():
+            summary.unlink(missing_ok=True)
+            (self.folder / "generations.jsonl").unlink(missing_ok=True)
 
     # ---- The log ----
 
@@ -159,6 +170,30 @@ class Run:
         self.save()
         self.rewind_logs()
 
+    def first_answers(self) -> list[str] | None:
+        """The first test's texts for today's test problems, or None if it lacks any."""
+        rows = []
+        with suppress(OSError, ValueError):  # The file may be gone.
+            lines = (self.folder / "generations_before.jsonl").read_bytes().splitlines()
+            rows = [json.loads(line) for line in lines[: len(self.data.test)]]
+
+        # The tests take their problems in one order, but every process prints a set in its own.
+        asked = [sorted(json_lines([row["problem"]])) for row in rows]
+        wanted = [sorted(json_lines([problem])) for problem in self.data.test]
+        return [row["completion"] for row in rows] if asked == wanted else None
+
+    def score_before(self) -> dict[str, Any] | None:
+        """The grader or --eval-limit may have changed since a resumed run's first test."""
+        if not self.s.resume:
+            return self.state.before
+        texts = self.first_answers()
+        if texts is None:
+            say("The first answers do not cover this test's problems, so there is no score before.")
+            return None
+        score, _ = self.trainer.evaluate(self.data.test, "test before", texts)
+        show.score("before", score)
+        return score
+
     def show_change(self, answers: list[dict]) -> None:
         """Show one test problem, as it was answered before training and as it is now."""
         trainer = self.trainer
@@ -178,7 +213,7 @@ class Run:
         """Test the model as it is, show it at work, and write the summary."""
         summary = self.about()
         if not self.s.eval_only:
-            summary |= {"before": self.state.before, "best_round": self.state.best_round}
+            summary |= {"before": self.score_before(), "best_round": self.state.best_round}
             summary["has_stepped"] = any(self.trainer.optimizer.state.values())
             show.outcome(summary, was_validated=bool(self.data.validation))
 

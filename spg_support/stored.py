@@ -1,8 +1,11 @@
 """Reading a stored run, of any release. No other file knows that there were older ones.
 
 format 1    0.1.0 lacks its "run" and "memory" settings, and its adapter's shape
+            0.1.0 kept its first answers in generations.jsonl, until the final ones replaced them
             0.2.0 and 0.1.0 did not validate the start, and had a choice of teachers
 format 2    0.3.0 and all before lack Sudoku's worked examples, and hashed a set as it printed
+format 3    0.4.0 and all before lack the base's revision and the start's validation, and their
+            record does not tell training from validation
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from torch import Tensor
 
 from spg_support import adapters, checkpoint
 from spg_support.checkpoint import CHECKPOINT, DATA, FORMAT, State, checksum
-from spg_support.data import Splits, spelt_out
+from spg_support.data import Splits, in_order, spelt_out
 from spg_support.failures import reading
 
 if TYPE_CHECKING:
@@ -31,23 +34,15 @@ def read(folder: str | Path, flag: str, with_tensors: bool) -> tuple[State, dict
     """A checkpoint's state, which takes no time to read, and if wanted its tensors."""
     path = Path(folder, CHECKPOINT)
     with reading(f"{flag}: the checkpoint {path}"):
-        with safetensors.safe_open(path, "pt") as file:
-            header = file.metadata() or {}
-            names = file.keys() if with_tensors else []
+        header = checkpoint.header_of(path)
         version = header["format_version"]
-        if version not in ("1", "2", FORMAT):
+        if version not in ("1", "2", "3", FORMAT):
             raise ValueError(f"its format, {version}, needs a newer spg")
-
-        # An open file stays in memory as far as it has been read. So we open it anew for each
-        # tensor, and keep a copy: the run is going to replace the file.
-        tensors = {}
-        for name in names:
-            with safetensors.safe_open(path, "pt") as file:
-                tensors[name] = file.get_tensor(name).clone()
+        tensors = dict(checkpoint.tensors_in(path)) if with_tensors else {}
 
         # The older checksum is of a whole file's bytes, which takes more copies.
-        if version == FORMAT:
-            found = checkpoint.checksum_of_tensors(tensors)
+        if version not in ("1", "2"):
+            found = checkpoint.checksum_of_tensors(tensors.items())
         else:
             found = zlib.crc32(safetensors.torch.save(tensors))
         of_state, of_tensors = json.loads(header["checksum"])
@@ -87,7 +82,7 @@ def read_state(folder: str | Path, flag: str, tasks: dict[str, Task] | None = No
         defaults = {"rounds": 5, "eval_every": 0, "save_every": 40} | of_task
     else:
         defaults = {"eval_every": 25} | task.defaults
-    state.changeable = {"--log-completions": 0, "--eval-data": ""}
+    state.changeable = {"--log-completions": 0}
     for name in defaults.keys() & FIRST_CHANGEABLE.split():
         state.changeable["--" + name.replace("_", "-")] = defaults[name]
     return state
@@ -115,6 +110,22 @@ def read_to_start(
     if adapter and state.before and flag == "--from-run":
         raise ValueError(f"{flag} {folder} has its own weights, so it does not go with --adapter")
     return state, tensors
+
+
+def keep_first_answers(folder: Path) -> None:
+    """Before a resumed run writes anything, give those of 0.1.0 today's name."""
+    answers = folder / "generations.jsonl"
+    first = folder / "generations_before.jsonl"
+    if answers.exists() and not first.exists() and not (folder / "summary.json").exists():
+        answers.rename(first)
+
+
+def vouches_for_validation(past: State, data: Splits) -> bool:
+    """An older record cannot say what was only validated, unless it had this very set."""
+    if past.only_validated is not None or DATA not in past.fixed:
+        return False
+    _, of_validation, _ = json.loads(past.fixed[DATA])
+    return of_validation in (checksum(data.validation), checksum(in_order(data.validation)))
 
 
 def upgrade_with_data(state: State, origin: State | None, task: Task, data: Splits) -> None:

@@ -28,7 +28,7 @@ def as_the_original(llada):
 
 def ours(llada, folder):
     origin = origins.of_adapter(folder)
-    model, _ = spg.make_model(spg.Settings(model=str(llada)), origin.state.lora, "cpu")
+    model, _ = spg.make_model(spg.Settings(model=str(llada)), origin.state, "cpu")
     origin.copy_into(model)
     return model
 
@@ -62,7 +62,7 @@ def test_the_last_weights_can_be_had_as_an_adapter(llada, trained):
 
 def test_the_adapter_is_written_only_when_the_best_round_changes(llada, monkeypatch):
     written = []
-    monkeypatch.setattr(adapters, "save", lambda _, state, __: written.append(state.best_round))
+    monkeypatch.setattr(adapters, "save", lambda _, state, *__: written.append(state.best_round))
     run("--model", llada, "--eval-every", 1, "--save-every", 1, task=best_at_validation(2))
     assert written in ([0, 2], [1, 2])
 

@@ -4,7 +4,9 @@ import ast
 import itertools
 import json
 import math
+import os
 import re
+import shutil
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,7 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import LETTERS, letters, lines, make_trainer, refused, run, trainable
+from helpers import LETTERS, ROOT, letters, lines, make_trainer, refused, run, start, trainable
+from tqdm import tqdm
 
 import spg
 from spg_support import check
@@ -53,9 +56,18 @@ def test_it_counts_the_answers_that_are_correct_and_those_that_are_cut_off(llada
     cut_off = sum(c.tokens[-1] != 256 for c in answers) / 12
     assert 0 < figures["share_correct"] == correct < 1
     assert 0 < figures["share_cut_off"] == cut_off < 1
-    assert re.search(
-        f"correct: {correct:.0%}.*\n.*cut off.* {cut_off:.0%}", capsys.readouterr().out
-    )
+    assert figures["reward"] == pytest.approx(sum(c.reward for c in answers) / 12)
+
+    said = capsys.readouterr().out
+    assert re.search(f"correct: {correct:.0%}.*\n.*cut off.* {cut_off:.0%}", said)
+    assert f"reward: {figures['reward']:.2f}" in said
+
+
+def test_it_shows_each_pass_of_the_sampler(llada, monkeypatch, capsys):
+    monkeypatch.setattr(check, "tqdm", lambda **options: tqdm(**options | {"mininterval": 0}))
+    run("--model", llada, "--check")
+    counts = re.findall(r"sampling[^\r]*?(\d+) passes", capsys.readouterr().err)
+    assert counts == ["0", "1", "2", "3", "4"]  # All 12 answers are written together, in 4 steps.
 
 
 def test_it_tries_the_longest_and_shortest_prompts_in_full_batches(llada, capsys):
@@ -92,7 +104,7 @@ def test_the_projections_by_hand_and_against_a_real_run(llada, here, monkeypatch
     run(*flags)
     checkpoint = (here / "a/checkpoint.safetensors").stat().st_size
     adapter = (here / "a/adapter/adapter_model.safetensors").stat().st_size
-    assert figures["disk_gib"] * 2**30 == pytest.approx(2 * checkpoint + adapter, rel=0.05)
+    assert figures["disk_gib"] * 2**30 == pytest.approx(2 * (checkpoint + adapter), rel=0.05)
 
 
 @pytest.mark.parametrize("peak, spills", [(19, False), (21, True)])
@@ -215,8 +227,30 @@ def test_a_user_s_value_error_is_one_line_that_ends_with_its_place(part, faulty)
         run("--tiny", **given)
 
 
+def test_a_user_s_os_error_has_its_place_and_no_word_of_checkpoints():
+    with refused(rf"absent.*\({re.escape(__file__)}, line \d+\)$") as refusal:
+        run("--tiny", task=replace(LETTERS, prompt=lambda problem: os.stat("absent")))
+    assert "checkpoint" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "file, line",
+    [("spg.py", "    per_copy = mean_where("), ("tasks.py", "    digits = grader.find_digits(")],
+)
+def test_a_slip_in_our_own_files_has_its_place(here, file, line):
+    for name in ("spg.py", "tasks.py"):
+        shutil.copy(ROOT / name, name)
+    shutil.copytree(ROOT / "spg_support", "spg_support")
+    above, _, below = (here / file).read_text("utf-8").partition(line)
+    (here / file).write_text(f"{above}    a, b, c = 1, 2\n{line}{below}", "utf-8")
+
+    _, errors = start("spg.py", "--tiny", "--warm-steps=1", "--eval-limit=1").communicate()
+    number = above.count("\n") + 1
+    assert re.search(rf"error: .*unpack.*{file}, line {number}\)\n$", errors)
+
+
 def test_a_library_s_value_error_has_a_place_and_our_own_refusals_have_none():
-    with refused(r"ast.py, line \d+\)$"):
+    with refused(r"spg.py, line \d+\)$"):
         run("--tiny", advantage=ast.literal_eval)
     for flags in (["--tiny", "--gen-length=4"], ["--model=."]):
         with refused("--") as refusal:

@@ -3,16 +3,18 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
+from datetime import timedelta
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
-from helpers import CONFIG, LETTERS, SMALL, gradient, make_trainer, refused, run
+from helpers import CONFIG, LETTERS, SMALL, gradient, make_trainer, outcome, refused, run
 
 import spg
-from spg_support import gpu, launch, ranks
+from spg_support import checkpoint, gpu, launch, ranks
 from spg_support.stored import read_state
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -94,6 +96,45 @@ def test_the_weights_are_of_the_revision_that_the_config_came_from(hub):
     assert [options.get("revision") for options in hub] == [None, "abc"]
 
 
+def test_stored_weights_keep_their_base_s_revision_when_the_hub_moves_on(llada, here, monkeypatch):
+    for revision in ("old", "new"):
+        shutil.copytree(llada, here / revision)
+    (here / "new/tokenizer_config.json").write_text(json.dumps({"chat_template": "Changed."}))
+    hub = SimpleNamespace(main="old", served=set())
+
+    def snapshot_download(name, revision=None, **_):
+        hub.served.add(revision or hub.main)
+        return here / (revision or hub.main)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    run("--model=some/llada", "--out=whole")
+    run("--model=some/llada", "--rounds=2", "--out=a")
+    hub.main = "new"
+    run("--resume", "--rounds=4", "--out=a")
+    assert outcome("a") == outcome("whole")
+
+    run("--from-run=a", "--rounds=1", "--out=b")
+    run("--adapter=b/adapter", "--eval-only")
+    spg.load("b")
+    assert hub.served == {"old"}
+
+    # The field is PEFT's own. It says nothing of another model.
+    assert json.loads((here / "b/adapter/adapter_config.json").read_text())["revision"] == "old"
+    run("--adapter=b/adapter", "--model=a/mirror", "--eval-only")
+    assert hub.served == {"old", "new"}
+
+
+@pytest.mark.parametrize("kept", [0, 20, -20, "pointer"])
+@pytest.mark.parametrize("file", ["base/model.safetensors", "a/adapter/adapter_model.safetensors"])
+def test_weights_that_were_not_fetched_whole_are_named(llada, here, file, kept):
+    run("--model", shutil.copytree(llada, "base"), "--rounds=1", "--out=a")
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
+    (here / file).write_bytes(pointer if kept == "pointer" else (here / file).read_bytes()[:kept])
+    with refused("fetch.*again") as refusal:
+        run("--adapter=a/adapter", "--eval-only")
+    assert os.path.basename(file) in str(refusal.value)
+
+
 @pytest.mark.skipif(os.name != "posix", reason="the stand-in for nvidia-smi is a shell script")
 @pytest.mark.parametrize(
     "script, cuda, visible, cause",
@@ -104,7 +145,8 @@ def test_the_weights_are_of_the_revision_that_the_config_came_from(hub):
         ("echo 'No devices were found'; exit 6", "13.0", "0", None),
     ],
 )
-def test_a_gpu_that_torch_cannot_use(here, monkeypatch, capsys, script, cuda, visible, cause):
+def test_a_gpu_that_torch_cannot_use(llada, here, monkeypatch, script, cuda, visible, cause):
+    run("--model", llada, "--rounds=1", "--out=lora")
     (here / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
     (here / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(here))
@@ -112,17 +154,40 @@ def test_a_gpu_that_torch_cannot_use(here, monkeypatch, capsys, script, cuda, vi
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", cuda)
 
-    assert launch.take_device(spg.Settings(), has_own_model=False) == "cpu"
-    said = capsys.readouterr().out
-    assert cause in said if cause else not said
+    # The tiny model, and a program's own, may always have the CPU.
+    assert run("--tiny", "--rounds=1", "--out=tiny")["device"] == "cpu"
+    assert run("--resume", "--out=tiny")["after"] and spg.load("tiny")
+    assert spg.fit(LETTERS, spg.tiny_model(), spg.TinyTokenizer(), rounds=1)["after"]
 
-    # Several ranks use the CPU only when they are asked to.
+    remedy = f"{cause}.*pytorch.org.*--tiny"
+    for flags in ([], ["--check"], ["--model", llada], ["--resume", "--out=lora"]):
+        with refused(remedy) if cause else nullcontext():
+            run("--rounds=1", *flags)
+    with pytest.raises(ValueError, match=remedy) if cause else nullcontext():
+        spg.load("lora")
+
+
+def test_several_ranks_with_an_unfit_gpu_do_not_fall_back_on_the_tiny_model(plug_in, monkeypatch):
+    plug_in(20)
     monkeypatch.setattr(ranks, "RANKS", 2)
+    assert not spg.parse_flags(argv=[])[1].tiny
+
+
+def test_only_the_wait_for_a_download_is_longer_than_an_hour(monkeypatch):
+    waits = []
     monkeypatch.setattr(launch, "RANKS", 2)
-    assert launch.take_device(spg.parse_flags(argv=["--tiny"])[1], has_own_model=False) == "cpu"
-    if cause:
-        with pytest.raises(ValueError, match="--tiny"):
-            launch.take_device(spg.parse_flags(argv=[])[1], has_own_model=False)
+    monkeypatch.setattr(launch, "RANK", 1)
+    stand_in = SimpleNamespace(is_initialized=lambda: False, destroy_process_group=lambda *_: None)
+    stand_in.init_process_group = lambda _, timeout: setattr(stand_in, "usual", timeout)
+    stand_in.new_group = lambda timeout: timeout
+    stand_in.all_gather_object = lambda _, __, group: waits.append(group or stand_in.usual)
+    monkeypatch.setattr(launch, "dist", stand_in)
+
+    with launch.connected("cpu"):
+        with launch.first_rank_first():
+            assert waits[-1] == timedelta(hours=6)
+        launch.wait_for_all()
+    assert waits[-1] == timedelta(hours=1)
 
 
 @pytest.mark.parametrize("asked_for, used", [("", 1), ("2", 2)])
@@ -156,7 +221,7 @@ def test_sizes_from_the_memory_are_reported_but_neither_stored_nor_put_in_the_ca
 ):
     make_model, size_batches = spg.make_model, gpu.size_batches
     monkeypatch.setattr(launch, "take_device", lambda *_: "cuda")
-    monkeypatch.setattr(spg, "make_model", lambda s, lora, device: make_model(s, lora, "cpu"))
+    monkeypatch.setattr(spg, "make_model", lambda s, state, _: make_model(s, state, "cpu"))
     monkeypatch.setattr(gpu, "size_batches", lambda model, s: size_batches(model, s, 2 * GIB))
     given = spg.Settings(**SMALL, model=str(llada), batch_tokens=0)
     before = replace(given)
@@ -168,7 +233,7 @@ def test_sizes_from_the_memory_are_reported_but_neither_stored_nor_put_in_the_ca
     with refused(f"--batch-tokens {used['batch_tokens']} "):
         spg.train(LETTERS, loss=lambda *_: bytes(2**62), settings=given)
     with refused("--out runs/letters-"):
-        spg.train(LETTERS, loss=lambda *_: os.stat("absent"), settings=given)
+        spg.train(LETTERS, loss=lambda *_: checkpoint.sync("absent"), settings=given)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

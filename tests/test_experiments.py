@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import (
     ROOT,
+    best_at_validation,
     command,
     files,
     lines,
@@ -159,7 +160,7 @@ def test_plot_draws_and_tabulates_what_was_logged(matplotlib, capsys):
         plot.main(["nowhere"])
 
 
-@pytest.mark.parametrize("release", ["4bb77ea", "f7b946b", "1dfa8f5", "936537a"])
+@pytest.mark.parametrize("release", ["4bb77ea", "f7b946b", "1dfa8f5", "936537a", "80a97f6"])
 def test_plot_reads_the_runs_of_every_release(matplotlib, capsys, release):
     with tarfile.open(ROOT / "tests/released" / release / "runs.tar.xz") as archive:
         archive.extractall(filter="data")
@@ -169,7 +170,22 @@ def test_plot_reads_the_runs_of_every_release(matplotlib, capsys, release):
     accuracy = json.loads(Path("lora-whole/summary.json").read_text())["after"]["accuracy"]
     assert (stopped["Rounds"], whole["Rounds"]) == ("3", "4")
     assert float(whole["After, %"]) == pytest.approx(100 * accuracy, abs=0.05)
+    assert stopped["Before, %"] == whole["Before, %"] != ""
+    assert 0 not in plot.read_log(Path("lora")).curve("validation_accuracy")
     assert Path("runs/curves.png").exists()
+
+
+def test_a_validation_curve_begins_at_the_start_even_before_a_round_is_saved(matplotlib, capsys):
+    with pytest.raises(KeyboardInterrupt):
+        settings = {"tiny": True, "eval_every": 1, "save_every": 9, "out": "a"}
+        spg.fit(best_at_validation(0), on_round=stop_at(2), **settings)
+    assert [row["round"] for row in lines("a/metrics.jsonl")] == [1, 2]
+
+    (axis,) = plot.draw_runs({"a": plot.read_log(Path("a"))}, ["validation_accuracy"]).axes
+    assert axis.lines[0].get_xydata().tolist() == [[0, 1], [1, 0], [2, 0]]
+    plot.main(["a"])
+    (row,) = table(capsys)
+    assert (row["Before, %"], row["After, %"]) == ("0.0", "not finished")
 
 
 def test_the_animation(matplotlib):

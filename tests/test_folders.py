@@ -2,12 +2,25 @@
 
 import errno
 import os
+import shutil
 import time
 from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from helpers import LETTERS, ROOT, files, letters, lines, refused, run, start, stop_at
+from helpers import (
+    LETTERS,
+    ROOT,
+    SMALL,
+    files,
+    letters,
+    lines,
+    refused,
+    run,
+    start,
+    stop_at,
+    write_lines,
+)
 
 import spg
 
@@ -66,11 +79,18 @@ def test_a_user_s_file_is_never_overwritten(here, name, mode):
     assert files("a") == {(here / "a" / name).relative_to(here): b"mine"}
 
 
-def test_a_folder_is_free_until_its_run_has_done_a_round(here):
+def test_a_folder_is_free_until_its_run_has_had_its_first_test(here):
+    with pytest.raises(ZeroDivisionError):
+        run("--tiny", "--out", "tested", loss=lambda *_: 1 / 0)
+    before = files("tested")
+    with refused("--resume"):
+        run("--tiny", "--out", "tested")
+    assert files("tested") == before
+
     (here / "a").mkdir()
     (here / "a/notes.txt").write_text("mine")
     with pytest.raises(ZeroDivisionError):
-        run("--tiny", "--out", "a", loss=lambda *_: 1 / 0)
+        run("--tiny", "--out", "a", task=replace(LETTERS, is_correct=lambda *_: 1 / 0))
     with refused("--from-run a.*--out"):
         run("--from-run", "a", "--out", here / "a")
 
@@ -80,6 +100,30 @@ def test_a_folder_is_free_until_its_run_has_done_a_round(here):
         run("--tiny", "--out", "a")
     with refused("--from-run a"):
         run("--tiny", "--out", "a", "--eval-only")
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(llada, here, monkeypatch):
+    monkeypatch.setenv("HOME", str(here / "home"))
+    monkeypatch.setenv("USERPROFILE", str(here / "home"))
+    shutil.copytree(llada, "home/base")
+    write_lines("home/train.jsonl", [{"question": f"a{i}"} for i in range(9)])
+    write_lines("home/test.jsonl", [{"question": "b"}])
+
+    files = {"train_data": "~/train.jsonl", "eval_data": "~/test.jsonl"}
+    spg.fit(LETTERS, model="~/base", rounds=1, out="~/a", **files)
+    run("--out=~/a", "--resume", "--rounds=2")
+    run("--from-run=~/a", "--eval-only", "--out=~/b")
+    run("--adapter=~/a/adapter", "--eval-only", "--out=~/c")
+    spg.train(LETTERS, settings=spg.Settings(**SMALL, model="~/base", out="~/d"))
+    spg.load("~/a", "~/base")
+    assert os.listdir() == ["home"] and {*"abcd"} < set(os.listdir("home"))
+
+
+def test_a_run_that_began_from_another_resumes_from_any_folder(here, monkeypatch):
+    run("--tiny", "--rounds=1", "--out=a")
+    run("--from-run=a", "--rounds=1", "--out=b")
+    monkeypatch.chdir("b")
+    assert run("--from-run=../a", "--rounds=2", "--out=.", "--resume")["after"]
 
 
 def test_two_calls_get_two_folders_and_a_name_is_a_model(llada, monkeypatch):

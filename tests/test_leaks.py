@@ -1,4 +1,4 @@
-"""No problem that the weights were trained or chosen on is ever in their test."""
+"""Weights are never validated on what they trained on, nor tested on what they saw at all."""
 
 import os
 import re
@@ -64,6 +64,65 @@ def test_the_record_passes_from_run_to_run(first, source):
     write("mixed.jsonl", ["What's 3?", "Second?", "New?"])
     command("--from-run=b", "--eval-only", "--eval-data=mixed.jsonl", "--out=c")
     assert questions_of("c") == ["New?"]
+
+
+@pytest.fixture
+def validated(monkeypatch):
+    """The questions of the latest validation."""
+    questions = set()
+    evaluate = spg.Trainer.evaluate
+
+    def note(trainer, problems, label, *texts):
+        if label == "validation":
+            questions.clear()
+            questions.update(problem["question"] for problem in problems)
+        return evaluate(trainer, problems, label, *texts)
+
+    monkeypatch.setattr(spg.Trainer, "evaluate", note)
+    return questions
+
+
+def split_of(train_file):
+    data = TASKS["gsm8k"].load(train_file, "test.jsonl", True)
+    return [{problem["question"] for problem in part} for part in (data.train, data.validation)]
+
+
+@pytest.mark.parametrize("source", ["--from-run=%s", "--adapter=%s/adapter"])
+def test_a_new_run_validates_on_nothing_that_its_weights_trained_on(
+    llada, validated, capsys, source
+):
+    write("test.jsonl", [f"Test {i}?" for i in range(20)])
+    write("small.jsonl", [f"{i}?" for i in range(60)])
+    write("grown.jsonl", [f"{i}?" for i in range(80)])
+    flags = ["--task=gsm8k", "--model", llada, "--eval-data=test.jsonl", *BRIEFLY]
+    trained, first_validation = split_of("small.jsonl")
+    _, offered = split_of("grown.jsonl")
+    assert offered & trained and offered & first_validation
+
+    command(*flags, "--lora-rank=2", "--train-data=small.jsonl", "--out=a")
+    command(*flags, source % "a", "--train-data=small.jsonl", "--out=same")
+    assert validated == first_validation and "leaves out" not in capsys.readouterr().out
+
+    command(*flags, source % "same", "--train-data=grown.jsonl", "--out=b")
+    assert validated == offered - trained
+    assert f"leaves out {len(offered & trained)} problem" in capsys.readouterr().out
+    validated.clear()
+    command("--resume", "--rounds=2", "--out=b")
+    assert validated == offered - trained
+
+    # `b` has trained on most of what `a` only validated on.
+    command(*flags, source % "b", "--train-data=small.jsonl")
+    assert validated == first_validation & offered
+
+
+def test_with_nothing_left_to_validate_on_the_last_weights_are_kept(first, capsys):
+    trained, _ = split_of("train.jsonl")
+    write("again.jsonl", sorted(trained))
+    assert (
+        command("--from-run=a", *BRIEFLY, "--train-data=again.jsonl", "--out=b")["best_round"] == 1
+    )
+    assert "last weights" in capsys.readouterr().out
+    assert "validation_accuracy" not in lines("b/metrics.jsonl")[0]
 
 
 def test_a_sudoku_is_known_by_its_grid():

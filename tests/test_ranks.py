@@ -58,7 +58,7 @@ def note_the_start(llada, folder):
         patch("huggingface_hub.snapshot_download", download),
         patch("torch.distributed.all_reduce", lambda t: note(t.numel()) or all_reduce(t)),
         patch.object(launch, "take_device", lambda *_: "cuda"),
-        patch.object(spg, "make_model", lambda s, lora, device: make_model(s, lora, "cpu")),
+        patch.object(spg, "make_model", lambda s, state, _: make_model(s, state, "cpu")),
         patch.object(gpu, "size_batches", size_batches),
     ):
         with pytest.raises(InterruptedError):

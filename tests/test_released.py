@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -17,6 +18,7 @@ from helpers import (
     command,
     letters,
     lines,
+    questions,
     refused,
     rewrite,
     run,
@@ -180,7 +182,8 @@ def test_a_stored_adapter_gives_the_same_answers(release):
 )
 def test_a_stored_run_can_be_asked_and_tested(release, name, task, ask):
     asked = spg.fit(task, from_run=name, ask=ask, **moved(release, name))
-    spg.fit(task, from_run=name, eval_only=True, eval_limit=1, out="test", **moved(release, name))
+    settings = {"eval_data": "", "eval_limit": 1, "out": "test"} | moved(release, name)
+    spg.fit(task, from_run=name, eval_only=True, **settings)
     assert [asked["completion"]] == texts("test/generations.jsonl")
 
 
@@ -188,11 +191,45 @@ def test_first_weights_are_there_since_the_third_release(release):
     flags = ["--from-run", "tiny", "--first", "--rounds", 1, "--eval-limit", 1, "--out", "again"]
     if release in (FIRST, SECOND):
         with refused("first weights"):
-            command(*flags)
+            command(*flags, "--eval-data=")
         return
     command(*flags)
     wanted = lines("tiny/metrics.jsonl")[0]["elbo"]
     assert lines("again/metrics.jsonl")[0]["elbo"] == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("release", [FIRST], indirect=True)
+@pytest.mark.parametrize("task", ["sudoku", "countdown"])
+@pytest.mark.parametrize("is_tiny", [True, False])
+def test_the_first_release_did_not_store_its_test_file_so_it_is_asked_for(release, task, is_tiny):
+    rewrite("tiny", "fixed", task=task, tiny=is_tiny)
+    with refused("--eval-data"):
+        spg.parse_flags(argv=["--from-run=tiny"])
+    assert spg.parse_flags(argv=["--from-run=tiny", "--eval-data="])
+
+
+@pytest.mark.parametrize("source", [{"from_run": "lora"}, {"adapter": "lora/adapter"}])
+def test_weights_with_no_record_are_said_to_have_none(release, capsys, source):
+    spg.fit(LETTERS, model="llada", eval_only=True, **source)
+    assert ("cannot tell what" in capsys.readouterr().out) == (release not in (FOURTH, FIFTH))
+
+
+@pytest.mark.parametrize("release", [FOURTH, FIFTH], indirect=True)
+def test_an_older_record_gives_its_own_validation_set_or_none_of_its_problems(release, capsys):
+    def count(task, **settings):
+        spg.fit(task, model="llada", **{"rounds": 1} | settings)
+        return int(re.search(r"(\d+) validation", capsys.readouterr().out)[1])
+
+    assert count(LETTERS, from_run="lora", out="same") == 7
+    assert count(LETTERS, resume=True, rounds=2, out="same") == 7
+
+    # Of the training problems, numbers 7 to 29 are in the record.
+    grown = replace(LETTERS, load=loader(questions(range(7, 45)), questions(range(7)), dict))
+    offered = grown.load("", "", True).validation
+    fresh = sum(int(problem["question"].strip("?")) >= 30 for problem in offered)
+    assert 0 < fresh < 7
+    assert count(grown, from_run="lora") == count(grown, from_run="same") == fresh
+    assert count(LETTERS, adapter="lora/adapter") == 0  # An adapter does not know its splits.
 
 
 @pytest.mark.parametrize("release", [THIRD], indirect=True)

@@ -1,6 +1,7 @@
 """A resumed run must be the unbroken one, bit for bit. What cannot resume is left alone."""
 
 import errno
+import json
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 
 import numpy
 import pytest
+import safetensors.torch
 import torch
 from helpers import (
     ENV,
@@ -31,7 +33,7 @@ from helpers import (
 )
 
 import spg
-from spg_support import checkpoint
+from spg_support import adapters, checkpoint
 from spg_support.stored import read, read_state
 from tasks import TASKS, loader
 
@@ -245,6 +247,7 @@ def test_a_task_whose_problems_hold_sets_resumes_in_another_process(monkeypatch)
         _, errors = process.communicate()
         assert process.returncode == 0, errors
         hashes.append(read_state("a", "").seen)
+        assert json.loads(Path("a/summary.json").read_text())["before"]
     assert hashes[0] == hashes[1] != []
 
 
@@ -290,7 +293,7 @@ def flip_a_bit(path):
         (flip_a_bit, [], "damaged"),
         (edited(b"--task", b"--TASK"), [], "damaged"),
         (edited(b'"checksum"', b'"CHECKSUM"'), [], "checksum"),
-        (edited(b'"format_version":"3"', b'"format_version":"9"'), [], "newer"),
+        (edited(b'"format_version":"4"', b'"format_version":"9"'), [], "newer"),
     ],
 )
 def test_refusals_change_nothing(finished, here, damage, flags, cause):
@@ -331,6 +334,82 @@ def test_a_write_that_fails_within_safetensors_is_one_line_too(finished):
     process = start(ROOT / "tests/helpers.py", "--out=a", "--resume", preexec_fn=limit)
     _, errors = process.communicate()
     assert re.fullmatch("error: .*too large.*--out a.*\n", errors) and files("a") == before
+
+
+@pytest.mark.parametrize("file", ["checkpoint.safetensors", "adapter_model.safetensors"])
+@pytest.mark.parametrize(
+    "damage", [flip_a_bit, lambda path: os.truncate(path, 5000), edited(b"seen", b"SEEN")]
+)
+def test_a_draft_that_was_damaged_in_silence_replaces_nothing(llada, monkeypatch, file, damage):
+    spg.fit(LETTERS, model=llada, rounds=2, out="a")
+    save_file = safetensors.torch.save_file
+    after_round_3 = []
+
+    def over_quota(tensors, path, header):
+        save_file(tensors, path, header)
+        if after_round_3 and path.name == file:
+            damage(path)
+
+    # Resuming validates the best weights so far. Round 4 beats them, which outdates the summary.
+    def note_the_files(metrics):
+        after_round_3.append(files("a"))
+
+    monkeypatch.setattr(safetensors.torch, "save_file", over_quota)
+    with pytest.raises(OSError, match=file):
+        spg.fit(best_at_validation(1), rounds=4, out="a", resume=True, on_round=note_the_files)
+
+    (before,) = after_round_3
+    assert Path("a/summary.json") in before
+    assert {path.name for path, _ in before.items() ^ files("a").items()} == {"metrics.jsonl"}
+
+
+def test_a_kill_leaves_no_summary_of_other_weights_than_the_best(llada, monkeypatch):
+    spg.fit(LETTERS, model=llada, rounds=2, out="a")
+
+    def adapter():
+        return checkpoint.checksum_of_tensors(sorted(adapters.read_weights("a/adapter").items()))
+
+    tested = adapter()
+    rename = Path.replace
+    is_stale = []
+
+    def watched(draft, target):
+        rename(draft, target)
+        if adapter() != tested or read_state("a", "").best_round == 4:
+            is_stale.append(Path("a/summary.json").exists())
+
+    monkeypatch.setattr(Path, "replace", watched)
+    with pytest.raises(KeyboardInterrupt):
+        spg.fit(best_at_validation(1), rounds=6, out="a", resume=True, on_round=stop_at(4))
+    assert is_stale == [False, False]
+
+
+def test_a_resumed_run_s_two_scores_have_one_grader_and_one_set_of_problems(capsys):
+    def fit(is_right, **keywords):
+        task = replace(LETTERS, is_correct=lambda problem, text: is_right(problem))
+        return spg.fit(task, tiny=True, out="a", **keywords)
+
+    assert fit(lambda problem: False, rounds=1, eval_limit=4)["before"]["accuracy"] == 0
+    first_answers = lines("a/generations_before.jsonl")
+    summary = fit(lambda problem: problem["question"] == "0", rounds=4, resume=True)
+    assert summary["before"]["accuracy"] == summary["after"]["accuracy"] == 1 / 4
+    assert summary["before"]["reward"] == sum(row["reward"] for row in first_answers) / 4
+    assert summary["before"]["reward"] != summary["after"]["reward"]
+
+    capsys.readouterr()
+    summary = fit(lambda problem: False, resume=True, eval_limit=6)
+    assert (summary["before"], summary["after"]["n"]) == (None, 6)
+    said = capsys.readouterr().out
+    assert "do not cover" in said and "Test before" not in said
+    assert lines("a/generations_before.jsonl") == first_answers
+
+
+def test_a_shorter_test_is_compared_with_the_same_first_answers():
+    with pytest.raises(KeyboardInterrupt):
+        spg.fit(LETTERS, tiny=True, out="a", on_round=stop_at(1))
+    before = spg.fit(LETTERS, out="a", resume=True, eval_limit=2)["before"]
+    rewards = [row["reward"] for row in lines("a/generations_before.jsonl")]
+    assert (len(rewards), before["n"], before["reward"]) == (7, 2, sum(rewards[:2]) / 2)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(finished, monkeypatch):

@@ -100,5 +100,5 @@ if __name__ == "__main__":
     except (ImportError, AttributeError):
         sys.exit(LACKS_PRIVATE_PARTS)
 
-    with second_device.watching(), patch("spg_support.gpu.device_for", lambda s: "second"):
+    with second_device.watching(), patch("spg_support.gpu.device_for", lambda *_: "second"):
         Path("found.json").write_text(json.dumps(rehearse(sys.argv[1])))

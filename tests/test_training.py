@@ -123,6 +123,46 @@ def test_narrow_weights_may_not_train(dtype):
         spg.Trainer(LETTERS, spg.tiny_model().to(dtype), spg.TinyTokenizer(), spg.Recipe())
 
 
+@pytest.mark.parametrize("turned_off", [torch.no_grad, torch.inference_mode])
+def test_training_turns_autograd_on_for_itself(turned_off):
+    spg.fit(LETTERS, tiny=True, out="on")
+    with turned_off():
+        spg.fit(LETTERS, tiny=True, out="off")
+        assert not torch.is_grad_enabled()
+    assert stored("off", "now") == stored("on", "now") != stored("on", "first")
+
+
+def test_so_do_the_trainer_and_the_demo(llada):
+    def train():
+        trainer = make_trainer(llada)
+        trainer.learn(PROBLEMS)
+        model = spg.tiny_model()
+        spg.demo(model, warm_steps=2, rounds=1)
+        return trainable(trainer.model), trainable(model)
+
+    assert torch.no_grad()(train)() == train()
+
+
+def test_a_frozen_model_can_be_tested_and_training_it_is_refused(llada, here):
+    model, tokenizer = spg.load_llada(llada)
+    trainer = spg.Trainer(LETTERS, model, tokenizer, spg.Recipe(gen_length=8, block_length=4))
+    assert trainer.evaluate(PROBLEMS, "test")[0]["n"] == 2
+    with pytest.raises(ValueError, match="add_lora"):
+        trainer.learn(PROBLEMS)
+    with pytest.raises(ValueError, match="add_lora"):
+        spg.fit(LETTERS, model, tokenizer)
+    assert not list(here.iterdir())
+
+    # A new adapter changes nothing.
+    frozen = spg.fit(LETTERS, model, tokenizer, eval_only=True)
+    assert frozen["after"] == spg.fit(LETTERS, model=llada, eval_only=True)["after"]
+
+
+def test_a_task_whose_defaults_name_a_model_may_have_the_tiny_one():
+    task = replace(LETTERS, defaults=LETTERS.defaults | {"model": "some/llada"}, tiny_defaults={})
+    assert spg.fit(task, tiny=True, rounds=1)["settings"]["model"] == ""
+
+
 @pytest.mark.parametrize("setting", ["muon", "cache"])
 def test_a_model_without_blocks_or_a_cache_is_refused_at_once(setting):
     model = torch.nn.Linear(2, 2)
