@@ -6,6 +6,7 @@ import os
 import re
 import textwrap
 from copy import deepcopy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -136,17 +137,26 @@ def snippets_of(page):
     return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "extending.md"])
-def test_the_snippets_of_the_docs_run(page, tmp_path, monkeypatch):
-    snippets = snippets_of(ROOT / "docs" / page)
-    monkeypatch.chdir(tmp_path)
-    if page == "extending.md":
-        pytest.importorskip("tensorboard")
-        fit = spg.fit
-        short = {"warm_steps": 2, "rounds": 1, "eval_limit": 4}
-        monkeypatch.setattr(spg, "fit", lambda task, **keywords: fit(task, **keywords | short))
-        assert not re.search("examples|experiments", "".join(snippets))  # pip installs neither.
+def test_the_tutorial_s_snippets_print_what_their_comments_say(monkeypatch, capsys):
+    monkeypatch.setattr(spg, "DEMO", replace(spg.DEMO, warm_steps=2, rounds=1))
+    program = "\n".join(snippets_of(ROOT / "docs/tutorial.md"))
+    exec(program, {})
+
+    printed = capsys.readouterr().out.splitlines()
+    promised = re.findall(r"print\(.*  # (.*)", program)
+    assert len(promised) == 8 and printed[8:16] == promised
+    assert [line.count("%") for line in printed[16:]] == [2] * 6
+
+
+def test_the_snippets_on_extending_run(here, monkeypatch):
+    pytest.importorskip("tensorboard")
+    fit = spg.fit
+    short = {"warm_steps": 2, "rounds": 1, "eval_limit": 4}
+    monkeypatch.setattr(spg, "fit", lambda task, **keywords: fit(task, **keywords | short))
+
+    snippets = snippets_of(ROOT / "docs/extending.md")
     assert len(snippets) >= 2
+    assert not re.search("examples|experiments", "".join(snippets))  # pip installs neither.
     exec("\n".join(snippets), {"__name__": "snippets"})
 
 
