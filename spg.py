@@ -148,7 +148,7 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
     # A copy adds w p^beta / m to the mean of a token that it masks. We use logs, as p may be tiny.
     log_terms = beta * logp + torch.log(w / m)  # (m, rows, n)
 
-    # To the others it adds 0. The lowest float stands for log 0, as -inf would give NaN gradients.
+    # To the others it adds 0. The lowest float stands in for log 0, and keeps the sum finite.
     log_terms = torch.where(is_scored, log_terms, torch.finfo(log_terms.dtype).min)
     log_mean = log_terms.logsumexp(dim=0)  # (rows, n)
 
