@@ -1034,6 +1034,8 @@ class Trainer:
     def check_trainable(self) -> None:
         if not self.weights:
             raise ValueError("this model is frozen: to train it, give it an adapter with add_lora")
+        if any(weight.is_inference() for weight in self.weights.values()):
+            raise ValueError("this model cannot train: make it outside torch.inference_mode")
 
     def begin(self, problem: Problem, index: int) -> Completion:
         """A completion that has only its prompt so far."""

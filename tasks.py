@@ -551,7 +551,8 @@ class Task:
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             fault = f"no field {error}" if isinstance(error, KeyError) else error
             advice = f"type a {self.name} problem, as in --ask {shlex.quote(example)}"
-            raise ValueError(f"--ask {text!r:.60}: {fault}; {advice}") from None
+            slip = None if isinstance(error, json.JSONDecodeError) else error  # a prompt's, say
+            raise ValueError(f"--ask {text!r:.60}: {fault}; {advice}") from slip
         return problem
 
     def check_asked(self, problem: Problem, text: str) -> bool | None:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 ROOT = Path(__file__).resolve().parent.parent
 SUPPORT = [ROOT / "spg_support"]
-MACHINERY = [*SUPPORT, ROOT / "spg.py"]
-OURS = [*MACHINERY, ROOT / "tasks.py", ROOT / "examples", ROOT / "experiments"]
+SCRIPT = [ROOT / "spg.py"]
+OURS = [*SUPPORT, *SCRIPT, ROOT / "tasks.py", ROOT / "examples", ROOT / "experiments"]
 LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 
 
@@ -58,10 +58,14 @@ def with_its_place(error: Exception) -> str:
     """Our deliberate refusals speak for themselves. Any other may be a slip, so we say where."""
     culprit = last_caller(error)
 
-    # We may only be passing on the slip of a task, as when we report a reward that failed.
+    # We may be passing a slip on, as when we report a reward that failed. But if our reading of a
+    # file fails, or a library objects to the model's files, it is the input that is at fault.
     cause = error.__cause__
-    if cause and cause.__traceback__ and not lies_in(last_caller(cause), MACHINERY):
-        culprit = last_caller(cause)
+    if cause and cause.__traceback__:
+        caller = last_caller(cause)
+        is_from_a_library = caller != extract_tb(cause.__traceback__)[-1]
+        is_bad_input = lies_in(caller, SUPPORT) or (lies_in(caller, SCRIPT) and is_from_a_library)
+        culprit = culprit if is_bad_input else caller
 
     if lies_in(culprit, OURS) and str(culprit.line).startswith("raise "):
         return str(error)

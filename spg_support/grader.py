@@ -93,7 +93,7 @@ def find_answer(text: str) -> str:
     boxes = [box for box in boxes_in(block) if box]
     if not boxes:
         return "".join(split_at_boxes(block)[::2]).strip()
-    if not with_what_touches(block, question=""):
+    if not any(with_what_touches(block, question="")):
         return ""
     return boxes[0] if len(set(boxes)) == 1 else ", ".join(boxes)
 
@@ -325,7 +325,7 @@ RELATIONS = [(r"=>|\\equiv", "="), (r"\\not ?=|=?/=", "≠")]
 WORD_BEFORE = re.compile(rf"\b(?!m(?:ax|in)imum of){WORD}(?: of| to)?(?=[ ¶]*□)")
 WORD_AFTER = re.compile(rf"(?i)□[ ¶,(]*(?:or|(?:{SCALE})s?)(?![\w-])")
 UNIT = rf"(?i:{'|'.join(UNITS)})s?(?:\^?\{{?[23]\}}?)?(?![\w-])"  # cm^2
-NEXT_UNIT = re.compile(rf"□( ?{UNIT}(?:(?:/| per | an? | ){UNIT})*)(?<!square)")  # km an hour
+NEXT_UNIT = re.compile(rf"□( ?{UNIT}(?:(?:/| per | an? | ){UNIT})*)(?<![Ss]quare)")  # km an hour
 NO_FORMULA = re.compile(
     r"""
       [^-+*/^<>=≈≠±|!~□.,\w\\ ()\[\]{}] | [.,] (?! [\d□] | [^a-z(]*\) )    # a sign of prose
@@ -338,8 +338,8 @@ NO_FORMULA = re.compile(
 WHOLE_SIDE = re.compile(r"(?:(.*(?<![<>!])=) ?|[][(){} ]*)□(?: ?(\(?[=≈].*)|[][(){} ]*)")  # 9*2 = □
 
 
-def with_what_touches(block: str, question: str, reads_left: bool = False) -> str:
-    r"""A block's boxes with their unit, or "" if they are taken back, as in `\boxed{18} + 1`."""
+def with_what_touches(block: str, question: str) -> tuple[str, str]:
+    r"""`9*2 = \boxed{18} km` as `9*2 =` and `18 km`. Both are "" for `\boxed{18} + 1`."""
     *gaps, after = split_at_boxes(block)[::2]
     boxes = boxes_in(block)
 
@@ -363,9 +363,9 @@ def with_what_touches(block: str, question: str, reads_left: bool = False) -> st
     pieces = NO_FORMULA.split(NEXT_UNIT.sub("□¶", near))
     equation = WHOLE_SIDE.fullmatch("".join(piece for piece in pieces if "□" in piece))
     if not equation or changes_value(" ".join(words), asked_unit(question)):
-        return ""
+        return "", ""
     left, right = equation.groups(default="")
-    return f"{left if reads_left else ''} {boxed} {unit}{right}"
+    return left, f" {boxed} {unit}{right}"
 
 
 # ---- 4. Work out its value ----
@@ -502,13 +502,13 @@ def statement_in(text: str, question: str, reads_left: bool = False) -> str:
     block = last_block(text)
     if not any(boxes_in(block)):
         return find_answer(text)
-    statement = with_what_touches(block, question, reads_left)
+    left, statement = with_what_touches(block, question)
 
-    # A number after the box may only repeat the box's value, or one of the question's numbers.
+    # A number after the box may only repeat one of its equation's, or of the question's.
     *_, last_box, after = split_at_boxes(block)
-    new = signed_numbers(after) - signed_numbers(f"{question} {statement}")
+    new = signed_numbers(after) - signed_numbers(f"{question} {left} {statement}")
     new -= {value_of(respell(last_box))}
-    return "" if new else statement
+    return "" if new else f"{left if reads_left else ''}{statement}"
 
 
 def signed_numbers(prose: str) -> set[Decimal]:

@@ -111,7 +111,7 @@ def load(task: Task, s: Settings, start: Start, needs_warm_start: bool) -> Split
     if not keeps_validation:
         data = without_trained(data, state)
 
-    if (state.fixed["--adapter"] or state.fixed["--from-run"]) and not state.seen_all:
+    if not state.seen_all:
         unknown = "These weights have no full record, so we cannot tell what they have seen."
         data = replace(data, notes=[*data.notes, unknown])
     seen = {hash_of(data, problem) for problem in [*data.train, *data.validation]}

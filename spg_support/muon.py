@@ -25,7 +25,7 @@ class Muon(torch.optim.Optimizer):
     """
 
     def __init__(self, weights: dict[str, nn.Parameter], lr: float = 1e-3) -> None:
-        super().__init__(weights.values(), {"lr": lr})
+        super().__init__([{"params": list(weights.values())}], {"lr": lr})  # There may be none.
 
         # Matrices of one shape go together: a stack of small ones is far quicker than each alone.
         self.stacks: dict[torch.Size, list[nn.Parameter]] = defaultdict(list)

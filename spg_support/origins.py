@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -126,6 +127,8 @@ def resumed(s: Settings, new: State, old: State, has_own_model: bool) -> State:
     for flag in ("--adapter", "--from-run"):  # They need not be repeated, or still be there.
         if not now[flag] or os.path.abspath(now[flag]) == os.path.abspath(then[flag]):
             now[flag] = then[flag]
+        elif Path(now[flag]).name == Path(then[flag]).name and not os.path.exists(then[flag]):
+            then[flag] = now[flag]  # It has moved.
     for flag in [*now, *then]:
         if now.get(flag) != then.get(flag):
             values = f"{then.get(flag)!r}, and not {now.get(flag)!r}"

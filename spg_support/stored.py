@@ -116,7 +116,8 @@ def keep_first_answers(folder: Path) -> None:
     """Before a resumed run writes anything, give those of 0.1.0 today's name."""
     answers = folder / "generations.jsonl"
     first = folder / "generations_before.jsonl"
-    if answers.exists() and not first.exists() and not (folder / "summary.json").exists():
+    is_first_release = not read_state(folder, "--resume").changeable and not first.exists()
+    if is_first_release and answers.exists() and not (folder / "summary.json").exists():
         answers.rename(first)
 
 

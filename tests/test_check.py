@@ -235,16 +235,21 @@ def test_a_user_s_os_error_has_its_place_and_no_word_of_checkpoints():
 
 @pytest.mark.parametrize(
     "file, line",
-    [("spg.py", "    per_copy = mean_where("), ("tasks.py", "    digits = grader.find_digits(")],
+    [
+        ("spg.py", "    per_copy = mean_where("),
+        ("spg.py", "    vocabulary = tokenizer.get_vocab()"),
+        ("tasks.py", "    digits = grader.find_digits("),
+    ],
 )
-def test_a_slip_in_our_own_files_has_its_place(here, file, line):
+def test_a_slip_in_our_own_files_has_its_place(llada, here, file, line):
     for name in ("spg.py", "tasks.py"):
         shutil.copy(ROOT / name, name)
     shutil.copytree(ROOT / "spg_support", "spg_support")
     above, _, below = (here / file).read_text("utf-8").partition(line)
     (here / file).write_text(f"{above}    a, b, c = 1, 2\n{line}{below}", "utf-8")
 
-    _, errors = start("spg.py", "--tiny", "--warm-steps=1", "--eval-limit=1").communicate()
+    model = ["--model", llada] if "tokenizer" in line else ["--tiny", "--warm-steps=1"]
+    _, errors = start("spg.py", *model, "--eval-data=", "--eval-limit=1").communicate()
     number = above.count("\n") + 1
     assert re.search(rf"error: .*unpack.*{file}, line {number}\)\n$", errors)
 
@@ -252,7 +257,9 @@ def test_a_slip_in_our_own_files_has_its_place(here, file, line):
 def test_a_library_s_value_error_has_a_place_and_our_own_refusals_have_none():
     with refused(r"spg.py, line \d+\)$"):
         run("--tiny", advantage=ast.literal_eval)
-    for flags in (["--tiny", "--gen-length=4"], ["--model=."]):
+    with refused(rf"\({re.escape(__file__)}, line \d+\)$"):
+        run("--tiny", "--ask={}", task=replace(LETTERS, prompt=slips))
+    for flags in (["--tiny", "--gen-length=4"], ["--model=."], ["--tiny", "--ask=no JSON"]):
         with refused("--") as refusal:
             run(*flags)
         assert ".py, line" not in str(refusal.value)

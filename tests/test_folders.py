@@ -125,6 +125,13 @@ def test_a_run_that_began_from_another_resumes_from_any_folder(here, monkeypatch
     monkeypatch.chdir("b")
     assert run("--from-run=../a", "--rounds=2", "--out=.", "--resume")["after"]
 
+    # Both may move, but a namesake is another run.
+    shutil.copytree("../a", "moved/a")
+    with refused("--from-run"):
+        run("--from-run=moved/a", "--out=.", "--resume")
+    shutil.rmtree("../a")
+    assert run("--from-run=moved/a", "--out=.", "--resume")["after"]
+
 
 def test_two_calls_get_two_folders_and_a_name_is_a_model(llada, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda *_: "one-second")

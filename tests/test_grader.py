@@ -192,13 +192,14 @@ def test_only_an_equals_sign_hides_what_stands_left_of_it():
     equal = ["=", "=>", "&=", r"\equiv"]
     others = [">=", "<=", "!=", "=/=", r"\ge", r"\neq", r"\not=", r"\not \equiv", "= -", "= 2*"]
     assert [sign for sign in equal + others if is_paid(sign)] == equal
+    assert grader.is_correct(tagged(r"9*2 = \boxed{18}, for her 9 eggs"), "18")
 
 
 def test_of_the_words_after_a_box_only_a_scale_an_or_and_a_unit_are_read():
     def is_paid(words):
         return grader.is_correct(tagged(rf"\boxed{{5}} {words}"), "5", "How many meters?")
 
-    unread = ["pairs", "square tiles", "orders", "hundred-dollar bills", "grandsons", "meters"]
+    unread = ["pairs", "Square tiles", "orders", "hundred-dollar bills", "grandsons", "meters"]
     read = ["thousand", "Millions", "hundredths", "dozen", "or so", "(or less)", "km", "square m"]
     assert [words for words in unread + read if is_paid(words)] == unread
 

@@ -208,6 +208,14 @@ def test_the_first_release_did_not_store_its_test_file_so_it_is_asked_for(releas
     assert spg.parse_flags(argv=["--from-run=tiny", "--eval-data="])
 
 
+@pytest.mark.parametrize("release", [FIRST], indirect=True)
+def test_final_answers_are_never_taken_for_the_first_release_s_first_ones(release):
+    run("--out=lora", "--resume")
+    for name in ("generations_before.jsonl", "summary.json"):
+        os.remove(f"lora/{name}")
+    assert run("--out=lora", "--resume")["before"] is None
+
+
 @pytest.mark.parametrize("source", [{"from_run": "lora"}, {"adapter": "lora/adapter"}])
 def test_weights_with_no_record_are_said_to_have_none(release, capsys, source):
     spg.fit(LETTERS, model="llada", eval_only=True, **source)

@@ -132,7 +132,14 @@ def test_training_turns_autograd_on_for_itself(turned_off):
     assert stored("off", "now") == stored("on", "now") != stored("on", "first")
 
 
-def test_so_do_the_trainer_and_the_demo(llada):
+def test_weights_that_were_made_in_inference_mode_are_refused():
+    with torch.inference_mode():
+        model = spg.tiny_model()
+    with pytest.raises(ValueError, match="inference_mode"):
+        spg.fit(LETTERS, model, spg.TinyTokenizer())
+
+
+def test_the_trainer_and_the_demo_turn_autograd_on_too(llada):
     def train():
         trainer = make_trainer(llada)
         trainer.learn(PROBLEMS)
@@ -150,7 +157,7 @@ def test_a_frozen_model_can_be_tested_and_training_it_is_refused(llada, here):
     with pytest.raises(ValueError, match="add_lora"):
         trainer.learn(PROBLEMS)
     with pytest.raises(ValueError, match="add_lora"):
-        spg.fit(LETTERS, model, tokenizer)
+        spg.fit(LETTERS, model, tokenizer, muon=True)
     assert not list(here.iterdir())
 
     # A new adapter changes nothing.
