@@ -6,9 +6,9 @@ reveals tokens step by step, in no fixed order.
 We want to train it as REINFORCE does: sample answers, reward them, and raise the log-probability
 log pi(x) of the good ones while lowering that of the bad ones. But pi(x) takes in every order that
 could have revealed x, so we cannot compute it. What we can do is mask x again, and see how well
-the model restores it. That gives a floor under log pi, the evidence lower bound (ELBO). But
-lowering a floor need not lower what stands on it. So SPG adds the evidence upper bound (EUBO),
-which is a ceiling once it is rescaled, and is harder to lower in vain. SPG has three ideas:
+the model restores it. In theory that gives a floor under log pi, the evidence lower bound (ELBO).
+But lowering a floor need not lower what stands on it. So SPG adds the evidence upper bound (EUBO),
+which comes from a ceiling, and pays little heed to rare orders. SPG has three ideas:
 
     The sandwich    raises the ELBO of good answers, and lowers the EUBO of bad ones
     The mixture     blends some ELBO into that EUBO, whose gradient is noisy
@@ -103,9 +103,9 @@ def sample(
 # is 0.99 in a token's log p under the good order, and 0.01 under the poor one. The EUBO's slopes go
 # by p^beta, and are 0.96 and 0.04. The ELBO's are 0.5 and 0.5.
 #
-# The EUBO is not perfect. Here it lies below log pi, and only 3/4 of it is a ceiling, as we will
-# see. And it can be fooled too, as each token picks its own best order. Let the orders give
-# 0.9, 0.1 and 0.1, 0.9. If all four become 0.4, the EUBO falls, and yet pi rises from 0.09 to 0.16.
+# The EUBO is not perfect. Here it lies below log pi, since it takes a factor to make it a ceiling.
+# And it can be fooled too, as each token picks its own best order. Let the orders give 0.9, 0.1
+# and 0.1, 0.9. If all four become 0.4, the EUBO falls, and yet pi rises from 0.09 to 0.16.
 #
 # FROM ORDERS TO MASKS. All that p_i depends on is which tokens are still masked at its turn. In the
 # six orders of abc, the token a meets ### twice, #b# once, ##c once, and #bc twice. For any n, the
@@ -164,8 +164,9 @@ def eubo(logp: Tensor, is_masked: Tensor, is_valid: Tensor, beta: float) -> Tens
 #
 # With beta = n = 256, a few samples could not estimate that. A small beta makes the ceiling loose:
 # -1.04 for 256 tokens with p = 0.5, where log pi is -177. The paper's Theorem 1 adds a constant
-# instead, which by our count is 199,000 nats there: looser still. And our estimate from two block
-# masks is no proved bound at all. So the bounds aim the gradient, and guarantee nothing of a step.
+# instead, by our count n log(n!) / beta = 199,000 nats: looser still. Our estimate from two block
+# masks is no proved bound at all, and it can only choose between the copies that it has. With two
+# random ones, the poor order's slope averages 0.39. It takes many copies to come near the 0.04.
 
 # ---- 3. The maskers ----
 # A masker gives m masks for one answer. Each is a list of `length` flags, and True means masked.
@@ -233,7 +234,7 @@ def sandwich(
     With omega = 1 and true bounds, A * bound <= A * log pi would hold for either sign of A (Eq. 5).
     Why mix, then (Eq. 8)? The EUBO shares a token's gradient among its copies by w p^beta, which
     swings with the luck of the masks, while the ELBO's shares do not depend on p. The paper finds
-    a mixture steadier. But omega = 0.5 only halves the reward for cheating, and 0 leaves all of it.
+    a mixture steadier. The price is more of the cheat, and at omega = 0 only the ELBO is left.
     """
     mixture = omega * upper + (1 - omega) * lower
     bound = torch.where(advantages >= 0, lower, mixture)
@@ -264,7 +265,7 @@ class Method:
     # SPG's own. No theory fixes their values.
     copies: int = 2  # m. Each costs a pass, and with one the two bounds have the same gradient.
     beta: float = 1.5  # The higher, the more the EUBO goes by a token's best copy, or its luckiest.
-    omega: float = 0.5  # the EUBO's share of the mixture: halfway between the cheat and the noise
+    omega: float = 0.5  # the EUBO's share of the mixture. The paper simply takes the middle.
     light_masking: float = 0.15  # the chance of a hole in the prompt or an earlier block
 
     gen_length: int = 256  # n
@@ -336,8 +337,8 @@ def learn(model: Any, task: Any, train: list, s: Method, score: Callable = mask_
 
 
 # ---- 6. A whole run ----
-# A tiny model learns to sort six digits upwards. A new one would never earn a reward, so it first
-# imitates a teacher, who mostly sorts downwards. RL then brings out what it can do now and then.
+# A tiny model learns to sort six digits upwards. A new one would hardly earn a reward, so it
+# first imitates a teacher, who mostly sorts downwards. RL brings out what it can do now and then.
 #
 #     seeds 0 to 9    before      ELBO (omega = 0)    mixture (0.5)    EUBO (1)
 #     mean (range)    15% (8-20)  90% (82-97)         94% (88-96)      95% (90-98)

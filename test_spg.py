@@ -435,6 +435,19 @@ def test_the_eubo_estimate_converges_but_is_too_low_from_eight_copies():
     assert from_few.mean() < exact - 4 * standard_error(from_few)
 
 
+def test_two_copies_give_the_eubo_little_of_its_resistance_to_the_cheat():
+    """The mean slope in log p under the poor order, over every pair of random masks."""
+    model = two_orders((0.9, 0.9), (0.1, 0.1))
+    slope = 0
+    for pair in product(all_masks(2), repeat=2):
+        logp, is_masked, is_valid = scored_copies(model, [[0, 0]], list(pair))
+        (slopes,) = torch.autograd.grad(spg.eubo(logp, is_masked, is_valid, beta=1.5), logp)
+        slope += slopes[logp < log(0.5)].sum().item() / 16
+
+    # The exact EUBO has 0.04, and the ELBO 0.5.
+    assert slope == approx(0.39, abs=0.005)
+
+
 def copies_by_hand():
     """Two copies of two completions, with 4 and 2 valid tokens. -> logp, is_masked, is_valid"""
     p = [
